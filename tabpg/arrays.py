@@ -1,0 +1,66 @@
+"""The one place where users' numbers become arrays and scalars of a known type.
+
+Numba compiles again for each dtype, layout and writability, so everything that is stored on a
+model or a policy is contiguous and read-only.
+"""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tabpg.errors import TabpgError
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.integer[Any]]
+Flags = NDArray[np.bool_]
+
+
+def frozen(array: Any, dtype: DTypeLike = np.float64) -> NDArray[Any]:
+    """A contiguous, read-only view. It copies only if it must, so pass arrays that you own."""
+    view = np.asarray(array, dtype, order="C").view()
+    view.flags.writeable = False
+    return view
+
+
+def floats(
+    value: Any, what: str, error: type[TabpgError] = TabpgError, finite: bool = True
+) -> Floats:
+    """A private, read-only copy of a user's array; `what` names it in the error."""
+    try:
+        if np.iscomplexobj(value):
+            raise TypeError("it holds complex numbers")
+        array = frozen(np.asarray(value).astype(np.float64, order="C"))
+    except (TypeError, ValueError, OverflowError, RuntimeError) as cause:
+        raise error(f"{what} must be a rectangular array of real numbers: {cause}") from None
+    if finite and not np.isfinite(array).all():
+        place = np.argwhere(~np.isfinite(array))[0].tolist()
+        raise error(f"{what}{place or ''} is {array[tuple(place)]}; it must be a finite number.")
+    return array
+
+
+def whole(value: Any, what: str, least: int = 1, error: type[TabpgError] = TabpgError) -> int:
+    """A count. 1e6 is accepted, as people write it that way."""
+    number: Any = value
+    if not _is_real(value) or not least <= number < 2**63 or number != int(number):
+        raise error(f"{what} is {value!r}; it must be a whole number of at least {least}.")
+    return int(number)
+
+
+def fraction(value: Any, what: str, error: type[TabpgError] = TabpgError) -> float:
+    """A number from 0 to 1, both included."""
+    if not _is_real(value) or not 0 <= value <= 1:
+        raise error(f"{what} is {value!r}; it must be a number from 0 to 1.")
+    return float(value)
+
+
+def flag(value: Any, what: str, error: type[TabpgError] = TabpgError) -> bool:
+    """A switch. The text "false" would count as true, so only booleans pass."""
+    if not isinstance(value, bool | np.bool_):
+        raise error(f"{what} is {value!r}; it must be true or false.")
+    return bool(value)
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)

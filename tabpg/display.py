@@ -1,0 +1,110 @@
+"""How models and results show themselves: a short table in a terminal, a notebook or JSON."""
+
+import html
+import io
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, ClassVar
+
+SHOWN_ROWS = 12
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A title, a table and some notes. Cells are numbers or plain text, never markup."""
+
+    title: str
+    columns: Sequence[str] = ()
+    rows: Sequence[Sequence[Any]] = ()
+    notes: Sequence[str] = ()
+
+    def text(self) -> str:
+        parts = [plain(self.title), *([self._table()] if self.rows else [])]
+        return "\n".join([*parts, *map(plain, self.notes)])
+
+    def html(self) -> str:
+        def tag(name: str, value: Any) -> str:
+            return f"<{name}>{html.escape(cell(value))}</{name}>"
+
+        head = "".join(tag("th", column) for column in self.columns)
+        body = "".join(
+            f"<tr>{''.join(tag('td', value) for value in row)}</tr>" for row in self.rows
+        )
+        table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+        notes = "".join(tag("p", note) for note in self.notes)
+        # The class keeps a notebook from reading dollar signs in names as mathematics.
+        opening = '<div class="tex2jax_ignore mathjax_ignore">'
+        return f"{opening}{tag('p', self.title)}{table if self.rows else ''}{notes}</div>"
+
+    def _table(self) -> str:
+        from rich import box
+        from rich.console import Console
+        from rich.table import Table
+        from rich.text import Text
+
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for index, column in enumerate(self.columns):
+            numeric = any(isinstance(row[index], Real) for row in self.rows)
+            table.add_column(
+                Text(plain(column)), justify="right" if numeric else "left", overflow="fold"
+            )
+        for row in self.rows:
+            table.add_row(*(Text(cell(value)) for value in row))
+        output = io.StringIO()
+        width = max(shutil.get_terminal_size((120, 24)).columns, 80)
+        Console(file=output, width=width, color_system=None, force_jupyter=False).print(table)
+        return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+
+
+class Printable:
+    """A model or result. A subclass gives `summary`, and lists the attributes for its JSON."""
+
+    json_keys: ClassVar[tuple[str, ...]] = ()
+
+    def summary(self) -> Summary:
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        """The main attributes under their own names, as lists, numbers and text."""
+        return {key: builtin(getattr(self, key)) for key in self.json_keys}
+
+    def __repr__(self) -> str:
+        return self.summary().text()
+
+    def _repr_html_(self) -> str:
+        return self.summary().html()
+
+
+def builtin(value: Any) -> Any:
+    """`value` with its arrays and results turned into lists and dictionaries."""
+    if isinstance(value, Printable):
+        return value.to_dict()
+    if isinstance(value, dict):
+        return {key: builtin(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [builtin(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def plain(text: str) -> str:
+    """Text with its control characters spelled out, so that it cannot drive a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def cell(value: Any) -> str:
+    """One table cell: a missing value is a dash, and a float has six digits."""
+    if value is None:
+        return "-"
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return f"{int(value):,}"
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return f"{float(value) + 0.0:.6g}"
+    return plain(str(value))
+
+
+def rounded(value: float | None, digits: int = 3) -> float | None:
+    """A figure cut to the digits that are worth reading."""
+    return value if value is None or not math.isfinite(value) else float(f"{value:.{digits}g}")

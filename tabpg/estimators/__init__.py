@@ -1,0 +1,1 @@
+"""Estimators as declarations, and their exact moments."""

@@ -1,0 +1,1 @@
+"""The truth: values, gradients, curvature and optimal control by verified linear solves."""

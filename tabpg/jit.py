@@ -1,0 +1,57 @@
+"""The decorator that every compiled function uses."""
+
+import hashlib
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+import numba
+from numba.core.caching import FunctionCache
+from numba.extending import is_jitted
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@overload
+def kernel(function: Function, /) -> Function: ...
+@overload
+def kernel(**options: Any) -> Callable[[Function], Function]: ...
+def kernel(function: Any = None, /, **options: Any) -> Any:
+    """Compile without the GIL, and cache on disk wherever a cache can be written."""
+
+    def decorate(function: Function) -> Function:
+        compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
+        if is_jitted(compiled):
+            with suppress(RuntimeError):  # Raised when no folder is writable.
+                compiled._cache = _SourceKeyedCache(function)
+        return compiled
+
+    return decorate(function) if function else decorate
+
+
+class _SourceKeyedCache(FunctionCache):
+    """Numba's own key misses an edit to a callee, or to a named tuple, in another file."""
+
+    def _index_key(self, signature: Any, codegen: Any) -> tuple[Any, ...]:
+        return *super()._index_key(signature, codegen), _digest(self._py_func.__module__)
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with suppress(OSError):  # A full disk costs the cache, not the answer.
+            super().save_overload(signature, result)
+
+
+@cache
+def _digest(module_name: str) -> str:
+    """A hash of a module's source, and of those whose kernels and named tuples it imports."""
+    module = sys.modules[module_name]
+    used = {
+        value.__module__
+        for value in list(vars(module).values())
+        if is_jitted(value) or (isinstance(value, type) and issubclass(value, tuple))
+    }
+    imported = sorted(name for name in used - {module_name} if name.startswith("tabpg."))
+    source = Path(str(module.__file__)).read_bytes()
+    return hashlib.sha256(source + "".join(map(_digest, imported)).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""Models, their validation and their generators."""

@@ -1,0 +1,109 @@
+"""Turning the arrays and lists that users pass to `MDP` into columns of outcomes."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from tabpg.arrays import Floats, floats
+from tabpg.errors import ModelError
+from tabpg.models.outcomes import Columns, check_size
+
+Names = tuple[str, ...] | None
+
+
+def columns_from_arrays(P: Any, R: Any, noise: Any) -> tuple[Columns, int, int]:
+    """Columns, and the counts of states and actions. Sparse input is never made dense."""
+    if not sp.issparse(P):
+        P = floats(P, "P", ModelError, finite=False)
+    n_states, n_actions = _counts(P.shape, sp.issparse(P))
+    check_size(n_states, n_actions)
+    matrix = sp.csr_array(P.reshape(n_states * n_actions, n_states))
+    counts = np.diff(matrix.indptr)
+    pair = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    next_state, probability = matrix.indices, floats(matrix.data, "P", ModelError, finite=False)
+    # An empty row gets an outcome of probability 0, so that it is refused unless R rules it out.
+    empty = np.flatnonzero(counts == 0).astype(np.int32)
+    if len(empty):
+        pair = np.concatenate([pair, empty])
+        next_state = np.concatenate([next_state, empty // n_actions])
+        probability = np.concatenate([probability, np.zeros(len(empty))])
+    state, action = np.divmod(pair, np.int32(n_actions))
+
+    def per_outcome(table: Any, what: str) -> Floats:
+        if sp.issparse(table) and table.shape == matrix.shape:
+            return np.asarray(sp.csr_array(table)[pair, next_state], np.float64)
+        table = floats(table, what, ModelError, finite=False)
+        if table.shape != (n_states, n_actions, n_states)[: table.ndim]:
+            raise ModelError(
+                f"{what} has shape {table.shape}, but P has {n_states} states and {n_actions} "
+                f"actions. Use ({n_states},), ({n_states}, {n_actions}) or "
+                f"({n_states}, {n_actions}, {n_states})."
+            )
+        return np.broadcast_to(table[(state, action, next_state)[: table.ndim]], pair.shape)
+
+    reward = per_outcome(R, "R")
+    if len(empty):
+        probability[-len(empty) :] = reward[-len(empty) :] == -np.inf
+    spread = 0.0 if noise is None else per_outcome(noise, "noise")
+    columns = Columns(state, action, next_state, probability, reward, noise=spread)
+    return columns, n_states, n_actions
+
+
+def _counts(shape: tuple[int, ...], sparse: bool) -> tuple[int, int]:
+    if len(shape) == 3 and shape[0] == shape[2]:
+        return shape[0], shape[1]
+    if sparse and len(shape) == 2 and shape[1] and shape[0] % shape[1] == 0:
+        return shape[1], shape[0] // shape[1]
+    hint = " For (A, S, S), use tabpg.from_mdptoolbox." if shape[1:2] == shape[2:] != () else ""
+    raise ModelError(
+        f"P has shape {shape}; it must be (S, A, S) if dense, or (S*A, S) if sparse.{hint}"
+    )
+
+
+def columns_from_rows(
+    rows: Iterable[Sequence[Any]], state_names: Names, action_names: Names
+) -> tuple[Columns, Names, Names]:
+    """Columns from (state, action, next state, probability, reward[, terminated[, noise]]) rows.
+
+    States and actions are indices or labels. Labels are numbered in order of first appearance,
+    unless names are given.
+    """
+    table = []
+    for number, row in enumerate(rows):
+        if not isinstance(row, Sequence | np.ndarray) or not 5 <= len(row) <= 7:
+            raise ModelError(
+                f"Outcome {number} is {row!r}; it must be (state, action, next_state, "
+                "probability, reward), optionally followed by terminated and noise."
+            )
+        table.append((*row, *(False, 0.0)[len(row) - 5 :]))
+    if not table:
+        raise ModelError("The model has no outcomes. Give at least one.")
+    state, action, next_state, *rest = zip(*table, strict=True)
+    states, state_names = _numbered(state + next_state, state_names, "state")
+    actions, action_names = _numbered(action, action_names, "action")
+    probability, reward, terminated, noise = rest
+    columns = Columns(
+        states[: len(table)],
+        actions,
+        states[len(table) :],
+        probability,
+        reward,
+        terminated,
+        noise,
+        place=lambda number: f"Outcome {number}",
+    )
+    return columns, state_names, action_names
+
+
+def _numbered(labels: Sequence[Any], names: Names, what: str) -> tuple[Any, Names]:
+    if all(isinstance(label, Integral | float) for label in labels):
+        return floats(labels, f"The outcomes' {what}", ModelError), names
+    names = names or tuple(dict.fromkeys(map(str, labels)))
+    index = {name: number for number, name in enumerate(names)}
+    try:
+        return np.array([index[str(label)] for label in labels]), names
+    except KeyError as unknown:
+        raise ModelError(f"The {what} {unknown} is not in {what}_names. Add it there.") from None

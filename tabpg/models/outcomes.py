@@ -1,0 +1,173 @@
+"""The flat list of outcomes that every model is made of, and its validation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tabpg.arrays import Flags, Floats, Integers, frozen
+from tabpg.errors import ModelError, TooLargeError
+
+SUM_TOLERANCE = 1e-5
+# Sums this close to 1 are left alone, so that reading a saved model changes no bit.
+ROUNDING = 1e-14
+MAX_PAIRS = 100_000_000
+# The square of a long sum of such rewards still fits in a float64.
+MAX_REWARD = 1e100
+
+
+class Outcomes(NamedTuple):
+    """Outcomes sorted by pair: those of state s and action a are `first[s*A + a]` onwards.
+
+    Every probability is positive. A pair with no outcomes is not available. `noise` is the standard
+    deviation of each reward's Gaussian noise, and is empty in a model that has none.
+    """
+
+    first: NDArray[np.int64]
+    probability: Floats
+    next_state: NDArray[np.int32]
+    reward: Floats
+    terminated: Flags
+    noise: Floats
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Outcomes as a reader finds them: one per row, in any order, and not yet checked.
+
+    `place` turns a row's number into the start of an error, such as "lake.csv, line 14".
+    """
+
+    state: Any
+    action: Any
+    next_state: Any
+    probability: Any
+    reward: Any
+    terminated: Any = False
+    noise: Any = 0.0
+    place: Callable[[int], str] | None = None
+
+
+def label(names: Sequence[str] | None, index: int) -> str:
+    """How an error refers to a state or an action."""
+    return f'"{names[index]}"' if names and 0 <= index < len(names) else str(index)
+
+
+def check_size(n_states: int, n_actions: int) -> None:
+    """Refuse a model that is too large, before anything of its size is allocated."""
+    if n_states < 1 or n_actions < 1:
+        raise ModelError("A model needs at least one state and one action.")
+    if n_states * n_actions > MAX_PAIRS:
+        raise TooLargeError(
+            f"{n_states:,} states with {n_actions:,} actions exceed the limit of {MAX_PAIRS:,} "
+            "state-action pairs. Use a smaller model."
+        )
+
+
+def gather(
+    columns: Columns,
+    terminal: Flags,
+    n_actions: int,
+    state_names: Sequence[str] | None = None,
+    action_names: Sequence[str] | None = None,
+) -> tuple[Outcomes, list[str]]:
+    """Check, sort and normalise outcomes. Also returns notes on what was changed.
+
+    Rows that leave a `terminal` state are ignored, and a reward of −∞ removes its whole action.
+    """
+    n_states = len(terminal)
+    rows = _Rows(columns, state_names, action_names)
+    state = rows.indices("state", n_states)
+    pair = state * n_actions + rows.indices("action", n_actions)
+    next_state = rows.indices("next_state", n_states)
+    probability, reward, noise = map(rows.numbers, ("probability", "reward", "noise"))
+    terminated = rows.numbers("terminated")
+    rows.require((terminated == 0) | (terminated == 1), "terminated", "be true or false")
+
+    removed = np.repeat(terminal, n_actions)
+    removed[pair[(reward == -np.inf) & (probability != 0)]] = True
+    ignored = removed[pair]
+    rows.require(ignored | (probability >= 0), "probability", "be a number from 0 to 1")
+    kept = ~ignored & (probability > 0)
+    rows.require(~kept | (abs(reward) <= MAX_REWARD), "reward", f"lie within ±{MAX_REWARD:g}")
+    rows.require(~kept | ((noise >= 0) & (noise <= MAX_REWARD)), "noise", "be finite, 0 or more")
+
+    totals = np.bincount(pair, probability, n_states * n_actions)
+    gaps = np.where(removed | (np.bincount(pair, minlength=len(totals)) == 0), 0, abs(totals - 1))
+    if gaps.max() > SUM_TOLERANCE * (1 + 1e-9):
+        row = int(np.argmax(gaps[pair] > SUM_TOLERANCE * (1 + 1e-9)))
+        raise rows.error(
+            row,
+            f"has probabilities that sum to {totals[pair[row]]:.10g}, not 1. "
+            "Correct them, or add the missing outcome.",
+        )
+
+    order: Any = slice(None) if kept.all() else np.flatnonzero(kept)
+    if (np.diff(pair[order]) < 0).any():
+        order = np.arange(len(pair))[order][np.argsort(pair[order], kind="stable")]
+    pair, next_state, noise = pair[order], next_state[order], noise[order]
+    counts = np.bincount(pair, minlength=len(totals))
+    divisors = np.where(gaps > ROUNDING * np.maximum(counts / 16, 1), totals, 1.0)
+    stuck = ~counts.reshape(n_states, n_actions).any(axis=1) & ~terminal
+    if (barred := stuck & removed.reshape(n_states, n_actions).any(axis=1)).any():
+        raise ModelError(
+            f"Every action of state {label(state_names, int(barred.argmax()))} has a reward of "
+            "-inf, so none is available. Give it an action, or declare it terminal."
+        )
+    outcomes = Outcomes(
+        first=frozen(np.concatenate([[0], np.cumsum(counts)]), np.int64),
+        probability=frozen(probability[order] / divisors[pair]),
+        next_state=frozen(next_state.astype(np.int32), np.int32),
+        reward=frozen(np.array(reward[order])),
+        terminated=frozen((terminated[order] != 0) | (terminal | stuck)[next_state], bool),
+        noise=frozen(np.array(noise) if noise.any() else np.empty(0)),
+    )
+    notes = []
+    if gaps.max() > 1e-12:
+        notes.append(
+            f"Probabilities were renormalised for {(gaps > 1e-12).sum():,} state-action pairs; "
+            f"the largest sum was off by {gaps.max():.2g}."
+        )
+    return outcomes, notes
+
+
+class _Rows:
+    """Reads columns, and says which row is at fault."""
+
+    def __init__(
+        self, columns: Columns, states: Sequence[str] | None, actions: Sequence[str] | None
+    ) -> None:
+        self.columns, self.state_names, self.action_names = columns, states, actions
+        self.count = np.size(columns.state)
+        if not self.count:
+            raise ModelError("The model has no outcomes. Give at least one.")
+
+    def numbers(self, name: str, dtype: Any = np.float64) -> NDArray[Any]:
+        try:
+            return np.broadcast_to(np.asarray(getattr(self.columns, name), dtype), self.count)
+        except (TypeError, ValueError, OverflowError) as cause:
+            raise ModelError(f"Each outcome needs one number as its {name}: {cause}") from None
+
+    def indices(self, name: str, size: int) -> Integers:
+        values = self.numbers(name, None)
+        if values.dtype.kind not in "iu":
+            values = self.numbers(name)
+            self.require(values == np.floor(values), name, "be a whole number")
+        self.require((values >= 0) & (values < size), name, f"lie from 0 to {size - 1}")
+        return values.astype(np.int32, copy=False)
+
+    def require(self, holds: Flags, name: str, rule: str) -> None:
+        if not holds.all():
+            row = int(holds.argmin())
+            value = self.numbers(name)[row]
+            raise self.error(row, f"has the {name.replace('_', ' ')} {value:g}; it must {rule}.")
+
+    def error(self, row: int, fault: str) -> ModelError:
+        state, action = (np.nan_to_num(self.numbers(key)[row]) for key in ("state", "action"))
+        opening = f"{self.columns.place(row)}: from" if self.columns.place else "From"
+        return ModelError(
+            f"{opening} state {label(self.state_names, int(state))}, "
+            f"action {label(self.action_names, int(action))} {fault}"
+        )

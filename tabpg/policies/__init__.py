@@ -1,0 +1,1 @@
+"""Policies, and the projection of weighted steps onto their parameters."""

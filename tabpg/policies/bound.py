@@ -1,0 +1,120 @@
+"""A policy applied to a model: its probabilities, and the projection onto its parameters."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import scipy.sparse as sp
+
+from tabpg.arrays import Floats, frozen
+from tabpg.errors import PolicyError
+from tabpg.models.mdp import MDP
+from tabpg.models.settings import Features
+
+if TYPE_CHECKING:
+    from tabpg.policies.tabular import Policy
+
+
+@dataclass(frozen=True, eq=False)
+class BoundPolicy:
+    """All that solvers and samplers know of a policy, whatever its class.
+
+    Tables are (layers, observations, A), with one layer if the policy is stationary and one per
+    step otherwise. In each row, ∇π(a) = slope(a) Φᵀ(eₐ − centre), where Φ is `features`, as an
+    (observations*A, d) matrix, or the identity if that is None. For a softmax, `slope` and
+    `centre` are both the probabilities.
+    """
+
+    mdp: MDP
+    source: "Policy"
+    probabilities: Floats
+    slope: Floats
+    centre: Floats
+    features: Features | None
+    parameter_name: Callable[[int], str]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of theta, and of every gradient."""
+        return self.source.theta.shape
+
+    @property
+    def size(self) -> int:
+        return self.source.theta.size
+
+    @property
+    def layers(self) -> int:
+        return len(self.probabilities)
+
+    @cached_property
+    def by_state(self) -> Floats:
+        """(layers, S, A): the probabilities in each state, and 0 where the episode is over."""
+        mdp = self.mdp
+        table = self.probabilities if mdp.fully_observed else self.probabilities[:, mdp.observation]
+        return frozen(table * ~mdp.ends[:, None] if mdp.ends.any() else table)
+
+    @cached_property
+    def scale(self) -> Floats | None:
+        """slope / π, which turns a credit into a multiple of eₐ − centre. None stands for ones."""
+        if self.slope is self.probabilities:
+            return None
+        acting = np.bincount(self.mdp.observation[~self.mdp.ends], minlength=len(self.mdp.offered))
+        barred = (self.probabilities == 0) & (self.slope != 0) & (acting > 0)[:, None]
+        if barred.any():
+            raise PolicyError(
+                f"The probability of {self.parameter_name(int(barred.argmax()))} is 0, so its "
+                "score does not exist. Give every available action a positive probability."
+            )
+        return frozen(self.slope / np.where(self.probabilities > 0, self.probabilities, 1))
+
+    def pool(self, table: Floats) -> Floats:
+        """Sum a (..., S, A) table over the states that share an observation."""
+        if self.mdp.fully_observed:
+            return table
+        pooled = np.zeros((*table.shape[:-2], *self.mdp.offered.shape))
+        np.add.at(pooled, (..., self.mdp.observation, slice(None)), table)
+        return pooled
+
+    def project(self, credit: Floats) -> Floats:
+        """Σ credit · ∇log π, for a credit per (layer, observation, action)."""
+        credit = credit.reshape(self.probabilities.shape)
+        return self._lift(credit if self.scale is None else credit * self.scale)
+
+    def pull_back(self, worth: Floats) -> Floats:
+        """Σ worth · ∇π, for a worth per (layer, observation, action), such as ρ·Q.
+
+        A constant in a row changes nothing, so the likeliest action's worth is taken off first.
+        That keeps the digits of a gradient that is tiny because the policy is nearly certain.
+        """
+        worth = worth.reshape(self.probabilities.shape)
+        likeliest = self.probabilities.argmax(axis=-1, keepdims=True)
+        return self._lift(self.slope * (worth - np.take_along_axis(worth, likeliest, axis=-1)))
+
+    def _lift(self, table: Floats) -> Floats:
+        local = (table - self.centre * table.sum(axis=-1, keepdims=True)).ravel()
+        return (local if self.features is None else local @ self.features).reshape(self.shape)
+
+    @cached_property
+    def scores(self) -> Features:
+        """∇log π as a matrix with a row per (layer, observation, action) and a column per parameter.
+
+        It is dense for dense features, and sparse otherwise. An unavailable action's row is 0.
+        """
+        n_actions = self.mdp.n_actions
+        scale = self.mdp.offered if self.scale is None else self.scale
+        scale = np.broadcast_to(scale, self.centre.shape).reshape(-1, n_actions, 1)
+        centre = self.centre.reshape(-1, 1, n_actions)
+        if isinstance(self.features, np.ndarray):
+            features = self.features.reshape(len(centre), n_actions, -1)
+            likeliest = centre.argmax(axis=-1, keepdims=True)
+            relative = features - np.take_along_axis(features, likeliest, axis=1)
+            return frozen((scale * (relative - centre @ relative)).reshape(self.features.shape))
+        # The other actions' sum is 1 − centre without the cancellation.
+        others = 1 - np.eye(n_actions)
+        blocks = scale * (np.eye(n_actions) * (centre @ others) - others * centre)
+        count = len(blocks)
+        local = sp.csr_array(sp.bsr_array((blocks, np.arange(count), np.arange(count + 1))))
+        local.eliminate_zeros()
+        return local if self.features is None else sp.csr_array(local @ self.features)

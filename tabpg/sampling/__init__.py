@@ -1,0 +1,1 @@
+"""The sampler: walk, weigh, project, accumulate."""

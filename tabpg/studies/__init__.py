@@ -1,0 +1,1 @@
+"""Jobs that combine the truth with samples: compare, train and sweep."""
