@@ -1,0 +1,1 @@
+"""Studies and benchmarks, on tabpg's public interface."""
