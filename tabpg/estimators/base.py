@@ -1,0 +1,60 @@
+"""What every estimator has: a name, options, a target and, where possible, exact moments."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from tabpg.arrays import Floats
+from tabpg.errors import EstimatorError
+from tabpg.estimators.setting import Setting
+
+if TYPE_CHECKING:
+    from tabpg.estimators.exact_moments import Moments
+
+
+class NotExactError(EstimatorError):
+    """The estimator exists here and can be sampled, but the figure asked for has no exact form."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Estimator:
+    """A declaration. Its dataclass fields are its options, checked when it is built."""
+
+    name: ClassVar[str]
+    target_name: ClassVar[str] = "gradient"
+
+    @property
+    def spec(self) -> str:
+        """The text that `parse` reads, with arrays and objects abbreviated."""
+        options = [
+            f"{field.name}={_option_text(value)}"
+            for field in dataclasses.fields(self)
+            if _option_text(value := getattr(self, field.name)) != _option_text(field.default)
+        ]
+        return f"{self.name}:{','.join(options)}" if options else self.name
+
+    def target(self, setting: Setting[Any, Any]) -> Floats:
+        """What it estimates, and so what its bias is measured from."""
+        return getattr(setting.truth, self.target_name)
+
+    def moments(self, setting: Setting[Any, Any]) -> "Moments":
+        """The exact moments. Raises `NotExactError` where they can only be sampled."""
+        raise NotExactError(f"{self.spec} has no exact moments. Use sample() for it.")
+
+    def _store(self, **options: Any) -> None:
+        vars(self).update(options)
+
+    def __repr__(self) -> str:
+        return self.spec
+
+
+def _option_text(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, np.ndarray):
+        return "array"
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    return str(value) if isinstance(value, str | int) else type(value).__name__

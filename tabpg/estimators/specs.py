@@ -1,0 +1,79 @@
+"""Reading an estimator from its spec, such as "gae:lam=0.9,discount_states=false"."""
+
+import dataclasses
+from contextlib import suppress
+from typing import Any
+
+import tabpg
+from tabpg.errors import EstimatorError, suggest
+from tabpg.estimators.base import Estimator
+
+CLASS_NAMES = {
+    "total-return": "TotalReturn",
+    "reinforce": "Reinforce",
+    "q-critic": "QCritic",
+    "actor-critic": "ActorCritic",
+    "gae": "GAE",
+    "all-actions": "AllActions",
+    "gpomdp": "GPOMDP",
+    "rloo": "RLOO",
+    "dr-grpo": "DrGRPO",
+    "grpo": "GRPO",
+    "compatible": "Compatible",
+    "natural": "Natural",
+    "enac": "ENAC",
+    "finite-difference": "FiniteDifference",
+    "spsa": "SPSA",
+    "response-surface": "ResponseSurface",
+    "weak-derivative": "WeakDerivative",
+    "model-based": "ModelBased",
+}
+MAX_SPEC_LENGTH = 10_000
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+def as_estimator(estimator: Any) -> Estimator:
+    """From an estimator, its spec, or a user's function from a batch to weights."""
+    if isinstance(estimator, Estimator):
+        return estimator
+    if isinstance(estimator, str):
+        return parse(estimator)
+    if isinstance(estimator, type) and issubclass(estimator, Estimator):
+        return estimator()
+    if callable(estimator):
+        return tabpg.Custom(estimator)
+    raise EstimatorError(
+        f"The estimator is a {type(estimator).__name__}. Give a spec such as 'reinforce', an "
+        "object such as tabpg.GAE(lam=0.9), or a function from a batch to weights."
+    )
+
+
+def parse(spec: str) -> Estimator:
+    """Letter case and spaces don't matter, and neither does - against _."""
+    if len(spec) > MAX_SPEC_LENGTH:
+        raise EstimatorError(f"A spec has at most {MAX_SPEC_LENGTH:,} characters. Shorten it.")
+    name, _, rest = spec.lower().partition(":")
+    name = name.strip().replace("_", "-")
+    if name not in CLASS_NAMES:
+        raise EstimatorError(f"There is no estimator {name!r}. {suggest(name, CLASS_NAMES, 20)}")
+    kind = getattr(tabpg, CLASS_NAMES[name])
+    known = [field.name for field in dataclasses.fields(kind) if field.init]
+    options: dict[str, Any] = {}
+    for item in filter(str.strip, rest.split(",")):
+        key, equals, value = (part.strip() for part in item.partition("="))
+        key = key.replace("-", "_")
+        if not equals or not value:
+            raise EstimatorError(f"In {spec!r}, {item.strip()!r} is not of the form option=value.")
+        if key not in known:
+            raise EstimatorError(f"{name} has no option {key!r}. {suggest(key, known)}")
+        if key in options:
+            raise EstimatorError(f"{spec!r} sets {key} twice. Keep one.")
+        options[key] = _value(value)
+    return kind(**options)
+
+
+def _value(text: str) -> Any:
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return _WORDS.get(text, text.replace("_", "-"))
