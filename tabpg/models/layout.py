@@ -2,6 +2,12 @@
 
 from dataclasses import dataclass
 
+# The (down, right) step of each action that a grid may have.
+COMPASS = {
+    **{"up": (-1, 0), "right": (0, 1), "down": (1, 0), "left": (0, -1), "stay": (0, 0)},
+    **{"north": (-1, 0), "east": (0, 1), "south": (1, 0), "west": (0, -1)},
+}
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -67,7 +67,8 @@ class MDP(Printable):
     layout: Layout | None
     name: str
     notes: tuple[str, ...]
-    """What was assumed or renormalised in reading the model."""
+    """What was assumed or renormalised in reading the model. A note that begins with the name of
+    a setting is dropped when that setting is replaced."""
 
     json_keys = (
         *("name", "objective", "gamma", "horizon", "average", "n_states", "n_actions"),
@@ -126,6 +127,8 @@ class MDP(Printable):
             changes.setdefault("average", False)
         if "observation" in changes:
             changes = {"observation_names": None, "features": None} | changes
+        stale = {*changes, *(["gamma"] if changes.get("average") else [])}
+        changes.setdefault("notes", [n for n in self.notes if n.partition(" ")[0] not in stale])
         model = type(self).__new__(type(self))
         vars(model).update({key: vars(self)[key] for key in _OF_OUTCOMES if key in vars(self)})
         model._configure(self.options | changes)

@@ -14,6 +14,7 @@ SUM_TOLERANCE = 1e-5
 # Sums this close to 1 are left alone, so that reading a saved model changes no bit.
 ROUNDING = 1e-14
 MAX_PAIRS = 100_000_000
+MAX_OUTCOMES = 200_000_000
 # The square of a long sum of such rewards still fits in a float64.
 MAX_REWARD = 1e100
 
@@ -55,7 +56,7 @@ def label(names: Sequence[str] | None, index: int) -> str:
     return f'"{names[index]}"' if names and 0 <= index < len(names) else str(index)
 
 
-def check_size(n_states: int, n_actions: int) -> None:
+def check_size(n_states: int, n_actions: int, n_outcomes: int = 0) -> None:
     """Refuse a model that is too large, before anything of its size is allocated."""
     if n_states < 1 or n_actions < 1:
         raise ModelError("A model needs at least one state and one action.")
@@ -63,6 +64,10 @@ def check_size(n_states: int, n_actions: int) -> None:
         raise TooLargeError(
             f"{n_states:,} states with {n_actions:,} actions exceed the limit of {MAX_PAIRS:,} "
             "state-action pairs. Use a smaller model."
+        )
+    if n_outcomes > MAX_OUTCOMES:
+        raise TooLargeError(
+            f"{n_outcomes:,} outcomes exceed the limit of {MAX_OUTCOMES:,}. Use a smaller model."
         )
 
 

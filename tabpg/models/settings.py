@@ -14,6 +14,7 @@ from tabpg.models.inputs import Names
 from tabpg.models.outcomes import ROUNDING, SUM_TOLERANCE, label
 
 Features = Floats | sp.csr_array
+DEFAULT_GAMMA_NOTE = "gamma is 0.99 by default, as the source gives none."
 
 
 def objective(gamma: Any, horizon: Any, average: Any) -> tuple[float, int | None, bool]:

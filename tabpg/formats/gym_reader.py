@@ -1,0 +1,137 @@
+"""Models from Gymnasium environments that publish their table `P`."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tabpg.errors import ModelError, TabpgError
+from tabpg.models.layout import COMPASS, Layout
+from tabpg.models.mdp import MDP
+from tabpg.models.outcomes import Columns, check_size
+
+_ACTION_NAMES = {
+    "FrozenLakeEnv": ("left", "down", "right", "up"),
+    "CliffWalkingEnv": ("up", "right", "down", "left"),
+    "TaxiEnv": ("south", "north", "east", "west", "pickup", "dropoff"),
+}
+# Wrappers that have a `step` of their own, but only watch.
+_HARMLESS = (
+    *("OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo"),
+    *("RenderCollection", "HumanRendering", "TimeLimit", "ObservationWrapper", "Wrapper"),
+)
+
+
+def import_gymnasium() -> Any:
+    try:
+        import gymnasium
+    except ImportError:
+        raise TabpgError("This needs Gymnasium. Run: pip install gymnasium") from None
+    return gymnasium
+
+
+def read_gym_id(identifier: str) -> MDP:
+    """The model of a registered environment, such as "Taxi-v4"."""
+    gymnasium = import_gymnasium()
+    if ":" in identifier:  # Gymnasium would import the module that is named before the colon.
+        raise ModelError(
+            f"gym:{identifier} names a module. Make the environment in Python, and load that."
+        )
+    spelled = {name.lower(): name for name in gymnasium.registry}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            env = gymnasium.make(spelled.get(identifier.lower(), identifier))
+    except (gymnasium.error.Error, ImportError) as cause:
+        raise ModelError(f"gym:{identifier}: {' '.join(str(cause).split())}") from None
+    with env:
+        return read_gym(env)
+
+
+def read_gym(env: Any) -> MDP:
+    """The model of an environment. Its time limit becomes the horizon."""
+    base = env.unwrapped
+    name = base.spec.id if base.spec else type(base).__name__
+    if not hasattr(base, "P"):
+        raise ModelError(
+            f"{name} has no table P of its transitions. Describe its rules to tabpg.from_function."
+        )
+    if getattr(base, "fickle_passenger", False):
+        raise ModelError(
+            f"{name} has fickle_passenger=True, which its table P leaves out. Turn it off."
+        )
+    horizon, notes = _wrappers(env, name)
+    start = getattr(base, "initial_state_distrib", None)
+    if start is None:
+        notes.append("start is uniform, as the environment has no initial_state_distrib.")
+    elif np.isnan(start).any():
+        raise ModelError(f"{name} has no start state. Put an S on its map.")
+    kinds = [kind.__name__ for kind in type(base).__mro__]
+    actions = next((_ACTION_NAMES[kind] for kind in kinds if kind in _ACTION_NAMES), None)
+    columns, n_states, n_actions = _columns(base, name)
+    options: dict[str, Any] = {"name": name, "start": start, "horizon": horizon, "notes": notes}
+    if actions and len(actions) == n_actions:
+        options |= {"action_names": actions, "layout": _layout(base, kinds, actions)}
+    return MDP.from_columns(columns, n_states, n_actions, **options)
+
+
+def _wrappers(env: Any, name: str) -> tuple[int | None, list[str]]:
+    """The tightest time limit, and notes. A wrapper that may change the process is refused."""
+    gymnasium = import_gymnasium()
+    limits, notes = [], []
+    while isinstance(env, gymnasium.Wrapper):
+        wrapper = type(env).__name__
+        for method in ("step", "reset"):
+            owner = next(kind for kind in type(env).__mro__ if method in vars(kind))
+            if owner.__name__ not in _HARMLESS or not owner.__module__.startswith("gymnasium."):
+                raise ModelError(
+                    f"{name} is wrapped in {wrapper}, which may change its rewards, actions or "
+                    "episodes, and its table P would not show that. Load it without that wrapper."
+                )
+        if isinstance(env, gymnasium.wrappers.TimeLimit):
+            limits.append(env._max_episode_steps)
+        if isinstance(env, gymnasium.ObservationWrapper):
+            notes.append(f"observation is the state itself; the wrapper {wrapper} is left out.")
+        env = env.env
+    if limits:
+        notes.append("horizon is the environment's time limit.")
+    return min(limits, default=None), notes
+
+
+def _columns(base: Any, name: str) -> tuple[Columns, int, int]:
+    def items(table: Any) -> Any:
+        return table.items() if isinstance(table, Mapping) else enumerate(table)
+
+    try:
+        n_states, n_actions = len(base.P), int(base.action_space.n)
+        check_size(n_states, n_actions)
+        rows = [
+            (state, action, next_state, probability, reward, terminated)
+            for state, actions in items(base.P)
+            for action, outcomes in items(actions)
+            for probability, next_state, reward, terminated in outcomes
+        ]
+        state, action, next_state, probability, reward, terminated = zip(*rows, strict=True)
+    except TabpgError:
+        raise
+    except (TypeError, ValueError, AttributeError):
+        raise ModelError(
+            f"{name} needs a Discrete action space, and P[state][action] must be a list of "
+            "(probability, next_state, reward, terminated)."
+        ) from None
+    columns = Columns(
+        state, action, next_state, probability, reward, terminated, place=lambda _: name
+    )
+    return columns, n_states, n_actions
+
+
+def _layout(base: Any, kinds: list[str], actions: tuple[str, ...]) -> Layout | None:
+    if "FrozenLakeEnv" in kinds:
+        symbols = base.desc.astype(str)
+    elif "CliffWalkingEnv" in kinds:
+        symbols = np.where(base._cliff, "C", ".")
+        symbols.flat[base.start_state_index], symbols[-1, -1] = "S", "G"
+    else:
+        return None
+    cells = tuple((row, column) for row, column in np.ndindex(symbols.shape))
+    return Layout(tuple(map("".join, symbols)), cells, tuple(COMPASS[a] for a in actions))

@@ -1,0 +1,101 @@
+"""One way in for every kind of model."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from tabpg.errors import ModelError, suggest
+from tabpg.formats.catalogue import problem_files
+from tabpg.models.mdp import MDP
+from tabpg.models.partial import with_memory
+from tabpg.models.settings import DEFAULT_GAMMA_NOTE
+
+_CSV = (".csv", ".tsv", ".txt")
+_CASSANDRA = (".pomdp", ".mdp")
+_SUFFIXES = (".toml", ".npz", *_CSV, *_CASSANDRA)
+
+
+def load(source: Any, *, memory: int = 1, idoutcome: Any = None, **overrides: Any) -> Any:
+    """A model from the catalogue, a file, Gymnasium, pymdptoolbox or QuantEcon.
+
+    `source` is a name from `problems()`, a path, "gym:ID", an environment, another library's
+    model, or a model. The overrides are the keywords of the model's `replace`, such as gamma,
+    horizon (None lifts it), average and start. `memory=k` lets the policy see the last k
+    observations, and `idoutcome` picks one model from a CSV file that holds several.
+    """
+    if idoutcome is not None and _suffix(source) not in _CSV:
+        raise ModelError(f"idoutcome is {idoutcome!r}, but only CSV files have one. Drop it.")
+    if isinstance(source, str) and source.lower().startswith("gym:"):
+        from tabpg.formats.gym_reader import read_gym_id
+
+        model = _with_default_gamma(read_gym_id(source[4:].strip()))
+    elif isinstance(source, str | os.PathLike):
+        model = _from_file(_find(os.fsdecode(source)), idoutcome)
+    else:
+        model = _from_object(source)
+    if overrides:
+        model = model.replace(**overrides)
+    return model if memory == 1 else with_memory(model, memory)
+
+
+def _suffix(source: Any) -> str:
+    return Path(os.fsdecode(source)).suffix.lower() if isinstance(source, str | os.PathLike) else ""
+
+
+def _find(source: str) -> Path:
+    if _suffix(source) in _SUFFIXES and "\0" not in source:
+        return Path(os.path.expanduser(source))
+    known = problem_files()
+    if path := known.get(source.strip().lower().replace("_", "-")):
+        return path
+    if _suffix(source) or os.path.exists(source):
+        raise ModelError(
+            f"The format of {source!r} is unknown. Use a file that ends in {', '.join(_SUFFIXES)}."
+        )
+    if "-v" in source and source[-1].isdigit():
+        raise ModelError(f"There is no problem named {source!r}. Did you mean 'gym:{source}'?")
+    raise ModelError(f"There is no problem named {source!r}. {suggest(source, known)}")
+
+
+def _from_file(path: Path, idoutcome: Any) -> Any:
+    suffix = _suffix(path)
+    if suffix == ".toml":
+        from tabpg.formats.toml_reader import read_toml
+
+        return read_toml(path)
+    if suffix == ".npz":
+        from tabpg.formats.npz import read_npz
+
+        return read_npz(path)
+    if suffix in _CSV:
+        from tabpg.formats.transition_csv import read_csv
+
+        return _with_default_gamma(read_csv(path, idoutcome=idoutcome)).replace(name=path.stem)
+    from tabpg.formats.cassandra import read_cassandra
+
+    return read_cassandra(path).replace(name=path.stem)
+
+
+def _from_object(source: Any) -> Any:
+    if isinstance(source, MDP):
+        return source
+    gymnasium = sys.modules.get("gymnasium")  # No environment can exist before it is imported.
+    if gymnasium and isinstance(source, gymnasium.Env):
+        from tabpg.formats.gym_reader import read_gym
+
+        return _with_default_gamma(read_gym(source))
+    from tabpg.formats.foreign import from_object
+    from tabpg.models.lq import LQ
+
+    model = source if isinstance(source, LQ) else from_object(source)
+    if model is None:
+        raise ModelError(
+            f"Cannot load a {type(source).__name__}. Give a problem's name, a path, 'gym:ID' or "
+            "one Gymnasium environment; for arrays, use tabpg.MDP(P, R)."
+        )
+    return model
+
+
+def _with_default_gamma(model: MDP) -> MDP:
+    return model.replace(notes=(*model.notes, DEFAULT_GAMMA_NOTE))

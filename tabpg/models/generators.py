@@ -1,0 +1,73 @@
+"""Models of any size: random ones and chains."""
+
+from typing import Any
+
+import numpy as np
+
+from tabpg.arrays import Integers, flag, fraction, whole
+from tabpg.errors import ModelError
+from tabpg.models.mdp import MDP
+from tabpg.models.outcomes import Columns, check_size
+
+
+def garnet(states: int, actions: int = 4, branching: int = 5, seed: int = 0, **options: Any) -> MDP:
+    """A random model, after Archibald, McKinnon and Thomas. Other keywords are those of `MDP`.
+
+    Each state-action pair has a standard normal reward and `branching` different next states (all
+    of them, if there are fewer), whose probabilities are uniform on the simplex.
+    """
+    states = whole(states, "states", error=ModelError)
+    actions = whole(actions, "actions", error=ModelError)
+    branching = min(whole(branching, "branching", error=ModelError), states)
+    pairs = states * actions
+    check_size(states, actions, pairs * branching)
+    random = np.random.default_rng(whole(seed, "seed", 0, ModelError))
+    next_state = _subsets(random, pairs, states, branching)
+    probability = random.standard_exponential((pairs, branching))
+    probability /= probability.sum(axis=1, keepdims=True)
+    columns = Columns(
+        state=np.repeat(np.arange(states, dtype=np.int32), actions * branching),
+        action=np.tile(np.repeat(np.arange(actions, dtype=np.int32), branching), states),
+        next_state=next_state.ravel(),
+        probability=probability.ravel(),
+        reward=np.repeat(random.standard_normal(pairs), branching),
+    )
+    return MDP.from_columns(columns, states, actions, **{"name": f"garnet-{states}"} | options)
+
+
+def chain(states: int, slip: float = 0.0, episodic: bool = True, **options: Any) -> MDP:
+    """A row of states with the actions left and right. Other keywords are those of `MDP`.
+
+    The start is the left end. A move goes the other way with probability `slip`, and a move off
+    the end stays. A step that ends in the last state pays 1, and ends the episode if `episodic`.
+    """
+    states = whole(states, "states", 2, ModelError)
+    slip = fraction(slip, "slip", ModelError)
+    check_size(states, 2, 4 * states)
+    state = np.repeat(np.arange(states, dtype=np.int32), 4)
+    next_state = np.clip(state + np.tile(np.array([-1, 1, 1, -1], np.int32), states), 0, states - 1)
+    action = np.tile(np.array([0, 0, 1, 1], np.int32), states)
+    probability = np.tile([1 - slip, slip], 2 * states)
+    defaults: dict[str, Any] = {
+        "name": f"chain-{states}",
+        "start": 0,
+        "action_names": ("left", "right"),
+        "terminal": [states - 1] if flag(episodic, "episodic", ModelError) else [],
+    }
+    columns = Columns(state, action, next_state, probability, next_state == states - 1)
+    return MDP.from_columns(columns, states, 2, **defaults | options)
+
+
+def _subsets(random: np.random.Generator, count: int, states: int, size: int) -> Integers:
+    """`count` sorted, uniformly drawn subsets of the states."""
+    chosen = np.empty((count, size), np.int32)
+    if size > 32:
+        for row in chosen:
+            row[:] = random.choice(states, size, replace=False)
+    else:  # Floyd's algorithm on all rows at once, which is quadratic in the size.
+        for filled, top in enumerate(range(states - size, states)):
+            draw = random.integers(top + 1, size=count, dtype=np.int32)
+            taken = (chosen[:, :filled] == draw[:, None]).any(axis=1)
+            chosen[:, filled] = np.where(taken, top, draw)
+    chosen.sort(axis=1)
+    return chosen
