@@ -1,0 +1,197 @@
+"""The linear-quadratic model."""
+
+import hashlib
+from functools import cached_property
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from tabpg.arrays import Floats, floats, frozen
+from tabpg.display import Printable, Summary
+from tabpg.errors import ModelError, TooLargeError, suggest
+from tabpg.models import settings
+
+MAX_DIMENSION = 1000
+MAX_HORIZON = 100_000
+MAX_ENTRY = 1e50
+# How far from symmetric and semidefinite, relative to its size, rounding may have left a matrix.
+ROUNDING = 1e-9
+_MATRICES = ("A", "B", "Q", "R", "start", "noise")
+_OPTIONS = (*_MATRICES, "gamma", "horizon", "name", "notes")
+
+
+class LQ(Printable):
+    """x′ = Ax + Bu + w, with reward −(xᵀQx + uᵀRu). It is immutable.
+
+    A is (n, n) and B is (n, m). The first state and each w are normal with mean 0, and `start` and
+    `noise` are their covariances: the identity and zero unless given. For Q, R, `start` and
+    `noise`, a number is that multiple of the identity and a vector is the diagonal.
+    """
+
+    A: Floats
+    B: Floats
+    Q: Floats
+    R: Floats
+    start: Floats
+    noise: Floats
+    gamma: float
+    horizon: int | None
+    name: str
+    notes: tuple[str, ...]
+    average = False
+
+    json_keys = ("name", "objective", "gamma", "horizon", *_MATRICES, "notes")
+
+    def __init__(
+        self,
+        A: Any,
+        B: Any,
+        Q: Any,
+        R: Any,
+        gamma: float = 0.95,
+        start: Any = None,
+        noise: Any = None,
+        horizon: int | None = None,
+        name: str = "",
+        *,
+        notes: Any = (),
+    ) -> None:
+        A, B = _dynamics(A, B)
+        n, m = B.shape
+        gamma, horizon, _ = settings.objective(gamma, horizon, False)
+        if (horizon or 0) > MAX_HORIZON:
+            raise TooLargeError(
+                f"horizon is {horizon:,}; a linear-quadratic model takes at most {MAX_HORIZON:,}. "
+                "Shorten it, or discount instead."
+            )
+        vars(self).update(
+            A=A,
+            B=B,
+            Q=_semidefinite(Q, n, "Q"),
+            R=_semidefinite(R, m, "R"),
+            start=_semidefinite(1 if start is None else start, n, "start"),
+            noise=_semidefinite(0 if noise is None else noise, n, "noise"),
+        )
+        vars(self).update(gamma=gamma, horizon=horizon, name=str(name), notes=tuple(notes))
+
+    @property
+    def state_size(self) -> int:
+        return len(self.A)
+
+    @property
+    def action_size(self) -> int:
+        return len(self.R)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords that rebuild this model."""
+        return {key: getattr(self, key) for key in _OPTIONS}
+
+    def replace(self, **changes: Any) -> Self:
+        """The same model with any of its keywords changed."""
+        if changes.pop("average", False):
+            raise ModelError(
+                "A linear-quadratic model has no average-reward objective. Set gamma or a horizon."
+            )
+        for key in changes.keys() - set(_OPTIONS):
+            raise ModelError(f"A model has no setting {key!r}. {suggest(key, _OPTIONS)}")
+        notes = [note for note in self.notes if note.partition(" ")[0] not in changes]
+        return type(self)(**self.options | {"notes": notes} | changes)
+
+    @property
+    def objective(self) -> str:
+        if self.gamma == 1 and not self.horizon:
+            return "undiscounted, gamma = 1"
+        return settings.describe_objective(self.gamma, self.horizon, False)
+
+    @property
+    def title(self) -> str:
+        """The name and the objective, with which every result begins."""
+        return f"{self.name or 'LQ'} ({self.objective})"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the matrices and the objective; not of `name` or `notes`."""
+        digest = hashlib.sha256(repr(["LQ", self.B.shape, self.gamma, self.horizon]).encode())
+        for key in _MATRICES:
+            digest.update((getattr(self, key) + 0.0).data)  # Adding 0 turns −0 into 0.
+        return digest.hexdigest()
+
+    def summary(self) -> Summary:
+        rows = [
+            ("dimensions", f"state {self.state_size}, action {self.action_size}"),
+            *((key, matrix_text(getattr(self, key))) for key in _MATRICES),
+            ("spectral radius of A", f"{spectral_radius(self.A):.6g}"),
+        ]
+        return Summary(self.title, ("property", "value"), rows, self.notes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LQ) and self.fingerprint == other.fingerprint
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def __setattr__(self, key: str, value: Any) -> NoReturn:
+        raise AttributeError(f"A model is immutable. Use lq.replace({key}=...).")
+
+
+def spectral_radius(matrices: Floats) -> Any:
+    """The largest modulus of an eigenvalue, for one matrix or a stack of them."""
+    return abs(np.linalg.eigvals(matrices)).max(axis=-1)
+
+
+def matrix_text(array: Floats) -> str:
+    """A small array on one line, or the shape of a large one."""
+    if array.size > 16:
+        return f"{' × '.join(map(str, array.shape))} array"
+    if array.size == 1:
+        return f"{array.item() + 0.0:.6g}"
+    return f"[{', '.join(map(matrix_text, array))}]"
+
+
+def _entries(value: Any, what: str) -> Floats:
+    array = floats(value, what, ModelError)
+    if max(array.shape, default=1) > MAX_DIMENSION:
+        raise TooLargeError(
+            f"{what} has shape {array.shape}; use at most {MAX_DIMENSION:,} dimensions."
+        )
+    if abs(array).max(initial=0) > MAX_ENTRY:
+        raise ModelError(f"{what} must lie within ±{MAX_ENTRY:g}. Change its units.")
+    return array
+
+
+def _dynamics(A: Any, B: Any) -> tuple[Floats, Floats]:
+    given_A, given_B = _entries(A, "A"), _entries(B, "B")
+    A = np.atleast_2d(given_A)
+    n = len(A)
+    if A.shape != (n, n):
+        raise ModelError(f"A has shape {given_A.shape}; it must be square, or a number if n = 1.")
+    B = given_B[:, None] if given_B.shape == (n,) else np.atleast_2d(given_B)
+    if B.ndim != 2 or len(B) != n or not B.size:
+        raise ModelError(
+            f"B has shape {given_B.shape}, but A is {n} × {n}. It must be ({n}, m): a row per "
+            "state dimension and a column per action dimension."
+        )
+    return frozen(A), frozen(B)
+
+
+def _semidefinite(value: Any, size: int, what: str) -> Floats:
+    matrix = _entries(value, what)
+    if matrix.shape in ((), (size,)):
+        matrix = np.diag(np.broadcast_to(matrix, size))
+    if matrix.shape != (size, size):
+        raise ModelError(
+            f"{what} has shape {matrix.shape}; it must be ({size}, {size}), a diagonal of "
+            f"length {size}, or a number."
+        )
+    slack = ROUNDING * abs(matrix).max()
+    if abs(matrix - matrix.T).max() > slack:
+        raise ModelError(f"{what} is not symmetric. Use ({what} + {what}.T) / 2.")
+    matrix = (matrix + matrix.T) / 2
+    if (least := np.linalg.eigvalsh(matrix)[0]) < -slack:
+        kind = "a cost, the negative of a reward" if what in ("Q", "R") else "a covariance"
+        raise ModelError(
+            f"{what} has the eigenvalue {least:.6g}. It is {kind}, so make it positive "
+            "semidefinite."
+        )
+    return frozen(matrix)
