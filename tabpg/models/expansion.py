@@ -5,7 +5,7 @@ import numpy as np
 from tabpg.arrays import Integers
 from tabpg.errors import TooLargeError
 
-MAX_OUTCOMES = 20_000_000
+MAX_EXPANDED_OUTCOMES = 20_000_000
 MAX_NAMED_STATES = 2_000_000
 
 
@@ -13,7 +13,7 @@ def check_expansion(what: str, remedy: str, states: float = 0, outcomes: float =
     """Refuse an expansion that is too large. Call it with the counts before allocating."""
     for count, limit, unit in (
         (states, MAX_NAMED_STATES, "states"),
-        (outcomes, MAX_OUTCOMES, "outcomes"),
+        (outcomes, MAX_EXPANDED_OUTCOMES, "outcomes"),
     ):
         if count > limit:
             raise TooLargeError(

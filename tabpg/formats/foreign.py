@@ -1,0 +1,192 @@
+"""The arrays and objects of pymdptoolbox and QuantEcon. Neither library is imported."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from tabpg.arrays import Integers, floats
+from tabpg.errors import ModelError
+from tabpg.formats.defaults import noting_gamma
+from tabpg.models.mdp import MDP
+from tabpg.models.outcomes import check_size
+
+
+def from_object(obj: Any) -> MDP | None:
+    """The model in a pymdptoolbox solver or a QuantEcon `DiscreteDP`; None for anything else."""
+    if "DiscreteDP" in _lineage(obj, "quantecon"):
+        return from_quantecon(obj)
+    return from_mdptoolbox(obj) if _lineage(obj, "mdptoolbox") else None
+
+
+def from_mdptoolbox(P: Any, R: Any = None, gamma: float | None = None, **options: Any) -> MDP:
+    """A model from pymdptoolbox's arrays, or from one of its solvers. Keywords are those of `MDP`.
+
+    P is (A, S, S), or a sequence of A dense or sparse matrices. R is (S,), (S, A), or shaped like
+    P. A tuple of A arrays of length S, as a solver stores R, holds one for each action.
+    """
+    given = options if gamma is None else options | {"gamma": gamma}
+    if _lineage(P, "mdptoolbox") and R is None:
+        return _from_solver(P, given)
+    if R is None:
+        raise ModelError("from_mdptoolbox takes P and R, or a solver. Give the rewards.")
+    matrix = _interleaved(P, "P")
+    n_states = matrix.shape[1]
+    n_actions = matrix.shape[0] // n_states
+    rewards = _toolbox_rewards(R, n_states, n_actions)
+    return MDP(matrix, rewards, **noting_gamma(given))
+
+
+def from_quantecon(
+    R: Any,
+    Q: Any = None,
+    beta: float | None = None,
+    s_indices: Any = None,
+    a_indices: Any = None,
+    **options: Any,
+) -> MDP:
+    """A model from a `DiscreteDP`, or from its arguments. Keywords are those of `MDP`.
+
+    Either R is (S, A) and Q is (S, A, S), with −∞ for an unavailable action; or R is (L,) and Q is
+    (L, S), dense or sparse, for the L state-action pairs in `s_indices` and `a_indices`.
+    """
+    if "DiscreteDP" in _lineage(R, "quantecon") and Q is None:
+        R, Q, s_indices, a_indices, own = R.R, R.Q, R.s_indices, R.a_indices, R.beta
+        options = {"gamma": own} | options if beta is None else options
+    if Q is None:
+        raise ModelError("from_quantecon takes R and Q, or a DiscreteDP. Give the transitions.")
+    if beta is not None and options.setdefault("gamma", beta) != beta:
+        raise ModelError(f"beta is {beta!r} and gamma is {options['gamma']!r}. Give only one.")
+    options = noting_gamma(options)
+    R = floats(R, "R", ModelError, finite=False)
+    Q = Q if sp.issparse(Q) else floats(Q, "Q", ModelError, finite=False)
+    by_pairs = s_indices is not None or a_indices is not None
+    if not by_pairs and R.ndim == 2 and Q.shape == (*R.shape, len(R)):
+        return MDP(Q, R, **options)
+    if not (by_pairs and R.ndim == 1 and Q.ndim == 2 and Q.shape[0] == len(R) > 0):
+        raise ModelError(
+            f"R has shape {R.shape} and Q has {Q.shape}. Give (S, A) and (S, A, S); or (L,) and "
+            "(L, S) with s_indices and a_indices. R comes first."
+        )
+    return _from_pairs(R, sp.coo_array(Q), s_indices, a_indices, options)
+
+
+def _lineage(obj: Any, package: str) -> set[str]:
+    """The names of the object's classes that come from a package."""
+    return {cls.__name__ for cls in type(obj).__mro__ if package in cls.__module__.split(".")}
+
+
+def _from_solver(solver: Any, given: dict[str, Any]) -> MDP:
+    kinds = _lineage(solver, "mdptoolbox")
+    # The hiive fork calls the discount gamma.
+    own: dict[str, Any] = {"gamma": getattr(solver, "discount", getattr(solver, "gamma", None))}
+    if "RelativeValueIteration" in kinds:
+        own = {"average": True}
+    if "FiniteHorizon" in kinds:
+        own["horizon"] = solver.N
+        if solver.V[:, -1].any():
+            raise ModelError(
+                "This FiniteHorizon has final rewards h, which a model cannot hold. Leave h out, "
+                "or put the time into the state."
+            )
+    if "QLearning" not in kinds:
+        own["notes"] = [
+            "The solver keeps only mean rewards. If rewards depend on the next state, pass P and "
+            "R to from_mdptoolbox to get the right variances."
+        ]
+    objective = {key: given.pop(key) for key in ("gamma", "horizon", "average") if key in given}
+    return from_mdptoolbox(solver.P, solver.R, **own | given).replace(**objective)
+
+
+def _is_matrices(value: Any) -> bool:
+    """Whether this is one matrix per action."""
+    if sp.issparse(value):
+        return value.ndim == 3
+    if not isinstance(value, list | tuple | np.ndarray) or getattr(value, "ndim", 1) == 0:
+        return False
+    if not len(value) or isinstance(value, np.matrix):
+        return False
+    return sp.issparse(value[0]) or floats(value[0], "An array", ModelError, False).ndim == 2
+
+
+def _interleaved(matrices: Any, what: str) -> sp.csr_array:
+    """One (S, S) matrix per action, as a sparse (S*A, S) with row s*A + a."""
+    rule = "it must be (A, S, S), or a list of A square matrices of one size."
+    if not _is_matrices(matrices):
+        raise ModelError(f"{what} is not a matrix for each action; {rule}")
+    if sp.issparse(matrices):
+        n_actions, height, width = matrices.shape
+        flat = sp.csr_array(matrices.reshape(-1, width))
+        matrices = [flat[a * height : (a + 1) * height] for a in range(n_actions)]
+    blocks = []
+    for action, matrix in enumerate(matrices):
+        if not sp.issparse(matrix):
+            matrix = floats(matrix, f"{what}[{action}]", ModelError, finite=False)
+        if matrix.ndim != 2 or matrix.shape != (blocks or [matrix])[0].shape[1:] * 2:
+            raise ModelError(
+                f"{what}[{action}] has shape {matrix.shape}; {rule} For (S, A, S), use tabpg.MDP."
+            )
+        check_size(matrix.shape[0], len(matrices))
+        blocks.append(sp.csr_array(matrix))
+    rows = np.arange(len(blocks) * blocks[0].shape[0]).reshape(len(blocks), -1)
+    return sp.vstack(blocks, format="csr")[rows.T.ravel()]
+
+
+def _toolbox_rewards(R: Any, n_states: int, n_actions: int) -> Any:
+    """R in a form that `MDP` takes."""
+    if _is_matrices(R):
+        matrix = _interleaved(R, "R")
+        if matrix.shape == (n_states * n_actions, n_states):
+            return matrix
+        shape: tuple[int, ...] = (matrix.shape[0] // matrix.shape[1], *matrix.shape[1:] * 2)
+    elif sp.issparse(R) and R.shape != (n_states, n_actions):
+        shape = R.shape
+    else:
+        table = floats(R.toarray() if sp.issparse(R) else R, "R", ModelError, finite=False)
+        if isinstance(R, tuple) and all(isinstance(item, np.ndarray) for item in R):
+            table = table.T
+        if table.shape in ((n_states,), (n_states, n_actions)):
+            return table
+        shape = table.shape
+    raise ModelError(
+        f"R has shape {shape}, but P has {n_states} states and {n_actions} actions. Use "
+        f"({n_states},), ({n_states}, {n_actions}) or ({n_actions}, {n_states}, {n_states})."
+    )
+
+
+def _from_pairs(
+    R: Any, Q: sp.coo_array, s_indices: Any, a_indices: Any, options: dict[str, Any]
+) -> MDP:
+    n_states = Q.shape[1]
+    state = _indices(s_indices, "s_indices", len(R), n_states)
+    action = _indices(a_indices, "a_indices", len(R), 2**31)
+    n_actions = int(action.max()) + 1
+    check_size(n_states, n_actions)
+    pair = state * n_actions + action
+    counts = np.bincount(pair, minlength=n_states * n_actions)
+    if counts.max() > 1:
+        twice = divmod(int(counts.argmax()), n_actions)
+        raise ModelError(f"The state-action pair {twice} is listed more than once. Keep one.")
+    rewards = np.full(len(counts), -np.inf)
+    rewards[pair] = R
+    idle = ~counts.reshape(n_states, n_actions).any(axis=1)
+    if idle.any() and "terminal" not in options:
+        raise ModelError(
+            f"State {idle.argmax()} is not in s_indices, so it has no action. Give it one, or "
+            "list it in terminal=."
+        )
+    P = sp.csr_array((Q.data, (pair[Q.row], Q.col)), shape=(len(counts), n_states))
+    return MDP(P, rewards.reshape(n_states, n_actions), **options)
+
+
+def _indices(given: Any, what: str, count: int, limit: int) -> Integers:
+    values = floats(() if given is None else given, what, ModelError)
+    if values.shape != (count,):
+        raise ModelError(f"{what} has shape {values.shape}; give {count} indices, one per reward.")
+    wrong = (values < 0) | (values >= limit) | (values != np.floor(values))
+    if wrong.any():
+        raise ModelError(
+            f"{what}[{wrong.argmax()}] is {values[wrong.argmax()]:g}; it must be a whole number "
+            f"from 0 to {limit - 1}."
+        )
+    return values.astype(np.int64)
