@@ -1,0 +1,88 @@
+"""Whether a sample's mean is too far from its target to be chance.
+
+A z-test on sample variances raises false alarms when rare events carry the mean, so each
+parameter's tolerance has two parts, as in Bernstein's inequality: standard errors, and the shift
+that a few unseen or surplus events of the largest size would cause. Both are corrected for the
+number of parameters.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtrit
+
+from tabpg.arrays import Floats
+from tabpg.estimators.setting import Setting
+from tabpg.models.mdp import MDP
+
+FALSE_ALARMS = 1e-3
+# A sample that could hide a bias of this share of the target says nothing.
+WEAKEST_POWER = 0.5
+LEAST_N = 30
+_ROUNDING = 1e-8
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """`verdict` is "biased", "unbiased" (no bias was seen) or "inconclusive".
+
+    `excess` is the largest distance from the target as a share of its tolerance, so above 1 means
+    biased. `detectable` is the tolerance's norm: a bias of that size might have gone unseen.
+    """
+
+    verdict: str
+    excess: float
+    detectable: float
+
+
+def judge(
+    mean: Floats,
+    variance: Floats,
+    n: int,
+    target: Floats,
+    event_size: float | Floats,
+    exact_variance: Floats | None = None,
+) -> Judgement:
+    """Judge the mean and variance of `n` estimates, or of `n` paired differences.
+
+    `event_size` is how far one rare event could move one estimate: see `largest_event`. With
+    `exact_variance`, the larger of the two variances is used. That is safe whether a rare event
+    was missed, which shrinks the sample's, or was seen, which inflates it.
+    """
+    level = FALSE_ALARMS / (2 * mean.size)
+    if exact_variance is not None:
+        variance = np.maximum(variance, exact_variance)
+    errors = -stdtrit(max(n - 1, 1), level) * np.sqrt(variance / n)
+    events = -math.log(level) * np.maximum(event_size, np.sqrt(variance)) / n
+    if exact_variance is not None:
+        # Events that were missed shift the mean by no more than their variance allows.
+        events = np.minimum(events, errors / 4)
+    size = float(np.linalg.norm(target))
+    tolerance = errors + events + _ROUNDING * max(size, float(np.linalg.norm(mean))) + 1e-300
+    excess, detectable = float((abs(mean - target) / tolerance).max()), np.linalg.norm(tolerance)
+    if excess > 1 and n >= LEAST_N:
+        return Judgement("biased", excess, float(detectable))
+    # Beside a target of 0 every bias is large, so the yardstick is then the estimator's own noise.
+    noise = math.sqrt(variance.sum())
+    yardstick = size if size > _ROUNDING * noise else noise / 10
+    weak = n < LEAST_N or not detectable <= WEAKEST_POWER * yardstick + 1e-200
+    return Judgement("inconclusive" if weak else "unbiased", excess, float(detectable))
+
+
+def largest_event(setting: Setting[Any, Any]) -> float | Floats:
+    """About the most that one rare step could add to an estimate: a full return times a score."""
+    mdp, policy = setting.mdp, setting.policy
+    if not isinstance(mdp, MDP):
+        return 0.0  # Gaussian noise has no rare branches.
+    values = np.nan_to_num(setting.truth.V, nan=0, posinf=0, neginf=0)
+    worth = (
+        abs(mdp.outcomes.reward).max() + abs(values).max() + 3 * mdp.outcomes.noise.max(initial=0)
+    )
+    if policy.features is None:
+        return worth * (1.0 if policy.scale is None else float(policy.scale.max()))
+    reach = abs(policy.scores).max(axis=0)
+    return worth * (reach if isinstance(reach, np.ndarray) else reach.toarray()).reshape(
+        policy.shape
+    )

@@ -1,0 +1,69 @@
+"""Stage 2, weigh: turn rewards and values into a weight per step, on any kind of model."""
+
+import numpy as np
+from numpy import uint64
+
+from tabpg.arrays import Floats, Integers
+from tabpg.estimators.rule import Form, Weighing
+from tabpg.jit import kernel
+
+_RETURN, _TRACE, _TOTAL = int(Form.RETURN), int(Form.TRACE), int(Form.TOTAL)
+_STRIDE = 16
+
+
+@kernel(fastmath={"contract"})
+def weigh(
+    weighing: Weighing,
+    offsets: Integers,
+    rewards: Floats,
+    values: Floats,
+    last_values: Floats,
+    ratios: Floats,
+    weights: Floats,
+) -> None:
+    """Write scale · αᵗ Aₜ into `weights`, for episodes that lie end to end at `offsets`.
+
+    `rewards` holds the payoffs for the forms that have them. `values` is the baseline or critic at
+    each step's state, `last_values` what each episode is worth after its last step, and `ratios`
+    π/μ at each step. Any of these three may be empty, for none.
+    """
+    form = weighing.form
+    gamma = weighing.gamma if form <= _TOTAL else 0.0
+    lam, trust = (weighing.lam, gamma) if form == _TRACE else (1.0, 0.0)
+    valued, reweighted = len(values) > 0, len(ratios) > 0
+    powers = _powers(weighing, offsets)
+    for episode in range(len(offsets) - 1):
+        begin, length = uint64(offsets[episode]), offsets[episode + 1] - offsets[episode]
+        # The λ-return is reward + ahead + decay · the next one: a single chained operation a step.
+        ahead = gamma * last_values[episode] if len(last_values) else 0.0
+        total = decay = 0.0
+        for back in range(length):
+            t = uint64(length - 1 - back)
+            total = (rewards[begin + t] + ahead) + decay * total
+            value = values[begin + t] if valued else 0.0
+            weights[begin + t] = powers[t] * (total - value)
+            carried = lam * ratios[begin + t] if reweighted else lam
+            ahead, decay = trust * (1.0 - carried) * value, gamma * carried
+        if form == _TOTAL:
+            for step in range(length):
+                weights[begin + uint64(step)] = weighing.scale * (total - weighing.offset)
+        if reweighted:
+            product = 1.0
+            for step in range(length):
+                product *= ratios[begin + uint64(step)]
+                weights[begin + uint64(step)] *= product
+
+
+@kernel
+def _powers(weighing: Weighing, offsets: Integers) -> Floats:
+    """scale · αᵗ, as far as the longest episode goes."""
+    longest = _STRIDE
+    for episode in range(len(offsets) - 1):
+        longest = max(longest, offsets[episode + 1] - offsets[episode])
+    powers, power = np.empty(longest), 1.0
+    for t in range(_STRIDE):
+        powers[t] = weighing.scale * power
+        power *= weighing.alpha
+    for t in range(longest - _STRIDE):
+        powers[uint64(t + _STRIDE)] = powers[uint64(t)] * power
+    return powers
