@@ -13,6 +13,7 @@ from tabpg.display import SHOWN_ROWS, Printable, Summary, builtin
 from tabpg.errors import TooLargeError
 from tabpg.estimators import figures
 from tabpg.estimators.base import Estimator, NotExactError
+from tabpg.estimators.costs import MAX_SECONDS
 from tabpg.estimators.rounding import target_rounding
 from tabpg.estimators.setting import Setting
 
@@ -59,8 +60,7 @@ class Moments(Printable):
     find_variance: Callable[[], Floats] | None = None
     find_covariance: Callable[[], Floats] | None = None
     notes: tuple[str, ...] = ()
-    variance_cost: float = 0.0
-    """Roughly the seconds that `variance` takes, from a count of operations."""
+    find_cost: Callable[[], float] | None = None
     find_sources: Callable[[], Sources] | None = None
     find_limit: Callable[[], Floats] | None = None
     find_rounding: Callable[[], Floats | float] | None = None
@@ -94,6 +94,11 @@ class Moments(Printable):
     def variance(self) -> Floats:
         """Of one estimate, per parameter. An entry is inf where no variance exists."""
         return frozen(self._found(self.find_variance, "variance").reshape(self.mean.shape))
+
+    @cached_property
+    def variance_cost(self) -> float:
+        """Roughly the seconds that `variance` takes, from a count of operations; or inf."""
+        return self.find_cost() if self.find_cost else 0.0
 
     @cached_property
     def covariance(self) -> Floats:
@@ -156,7 +161,7 @@ class Moments(Printable):
         return find()
 
     def _why_no_variance(self, patience: float = math.inf) -> str | None:
-        if self.variance_cost > patience and "variance" not in vars(self):
+        if patience < self.variance_cost <= MAX_SECONDS and "variance" not in vars(self):
             return "The variance is slow to find, so it is left out. Ask for .variance."
         try:
             _ = self.variance

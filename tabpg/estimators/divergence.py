@@ -1,0 +1,55 @@
+"""Where importance weights grow faster than the discount shrinks them.
+
+A squared weight is carried by the matrix Σₐ π²/μ P, whose rows can sum to more than 1. A sum along
+it diverges in a communicating class just when that class's spectral radius is at least 1.
+"""
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.csgraph import connected_components
+from scipy.sparse.linalg import splu
+
+from tabpg.arrays import Flags
+
+# A radius this close to 1 cannot be told from 1, at which the sum diverges.
+CRITICAL = 1 - 1e-13
+POWER_STEPS = 300
+
+
+def explosive_states(matrix: sp.csr_array) -> Flags:
+    """The states of the classes in which the powers of a non-negative matrix have no finite sum."""
+    size = matrix.shape[0]
+    if matrix.sum(axis=1).max() < CRITICAL:
+        return np.zeros(size, bool)
+    _, labels = connected_components(matrix, connection="strong")
+    order = np.argsort(labels, kind="stable")
+    starts = np.flatnonzero(np.diff(labels[order], prepend=-1))
+    entries = matrix.tocoo()
+    inner = entries.data * (labels[entries.row] == labels[entries.col])
+    inside = sp.csr_array((inner, entries.coords), shape=matrix.shape)
+
+    # For any positive x, a class's radius lies between its least and greatest (Mx)/x.
+    x = np.ones(size)
+    for _ in range(POWER_STEPS):
+        image = inside @ x
+        ratios = (image / x)[order]
+        explosive = np.minimum.reduceat(ratios, starts) >= CRITICAL
+        undecided = ~explosive & (np.maximum.reduceat(ratios, starts) >= CRITICAL)
+        if not undecided.any():
+            break
+        x += image  # Adding x keeps a periodic class from cycling.
+        x = np.maximum(x / np.maximum.reduceat(x[order], starts)[labels], 1e-100)
+    for label in np.flatnonzero(undecided):
+        members = np.flatnonzero(labels == label)
+        explosive[label] = not _radius_is_small(inside[members][:, members])
+    return explosive[labels]
+
+
+def _radius_is_small(matrix: sp.csr_array) -> bool:
+    """cI − M has positive pivots throughout just when M's radius is below c."""
+    shifted = sp.csc_array(CRITICAL * sp.eye_array(matrix.shape[0]) - matrix)
+    try:
+        factors = splu(shifted, "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})
+    except RuntimeError:  # A pivot is exactly 0.
+        return False
+    return bool((factors.U.diagonal() > 0).all())
