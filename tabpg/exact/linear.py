@@ -1,31 +1,128 @@
-"""Verified solves with I − cP, where P is a chain's matrix."""
+"""Verified solves with I − cP, where P is a chain's matrix, and the choice of a method."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
-import scipy.sparse as sp
-from scipy.sparse.linalg import splu
 
 from tabpg.arrays import Floats
-from tabpg.errors import ConvergenceError
+from tabpg.errors import ConvergenceError, NeverEndsError
 from tabpg.exact.chain import Chain
+from tabpg.exact.dense import DenseFactors
+from tabpg.exact.krylov import ACCEPTED, Krylov
+from tabpg.exact.sparse import SparseFactors, eliminate, envelope_work, good_order
+
+ALWAYS_DENSE, QUICK_DENSE, MOST_DENSE = 128, 1500, 8000
+# Operations allowed to a sparse elimination that is merely better, and to one that is needed.
+OPTIONAL_WORK, NEEDED_WORK = 2e9, 4e10
+THREADED_ENTRIES = 8000
 
 
 class System:
-    """I − discount·P. Right-hand sides are (S,) or (S, k). Every solve is verified or raises."""
+    """I − discount·P. Right-hand sides are (S,) or (S, k). Every solve is verified or raises.
 
-    def __init__(self, chain: Chain, discount: float) -> None:
-        self._matrix = sp.csc_array(sp.eye_array(len(chain.exits)) - discount * chain.matrix)
-        self._factors = splu(self._matrix)
+    Elimination is free of subtraction and so accurate in every entry. Where it would be slow, an
+    iteration is used instead, and its error is bounded. `error` is the largest such bound so far:
+    on any entry for `solve`, and on the sum of entries for `solve_transposed`.
+
+    `extra_leak` is added to the diagonal, which makes a chain with closed classes solvable.
+    """
+
+    def __init__(self, chain: Chain, discount: float, extra_leak: Floats | None = None) -> None:
+        self._matrix, self._discount, self._size = chain.matrix, float(discount), len(chain.exits)
+        self.leak = (1 - self._discount) + self._discount * chain.exits
+        self.error = {"solve": 0.0, "solve_transposed": 0.0}
+        self._factors: DenseFactors | SparseFactors | None = None
+        if extra_leak is not None:
+            self.leak += extra_leak
+        elif discount == 1 and (chain.classes >= 0).any():
+            raise NeverEndsError(
+                f"An episode never ends from state {chain.classes.argmax()}, so an undiscounted "
+                "sum over it does not exist. Set a horizon, or lower gamma."
+            )
+        if self._size <= ALWAYS_DENSE:
+            self._factors = self._dense()
+        elif envelope_work(self._matrix) <= 10 * (self._matrix.nnz + self._size):
+            order = np.arange(self._size)
+            self._factors = eliminate(self._matrix, self._discount, self.leak, order, NEEDED_WORK)
 
     def solve(self, rewards: Floats) -> Floats:
         """x = rewards + discount·P x."""
-        return _verified(self._matrix, self._factors.solve(rewards), rewards)
+        return self._solve(rewards, False)
 
     def solve_transposed(self, start: Floats) -> Floats:
         """x = start + discount·Pᵀ x."""
-        return _verified(self._matrix.T, self._factors.solve(start, "T"), start)
+        return self._solve(start, True)
 
+    def solve_both(self, rewards: Floats, start: Floats) -> tuple[Floats, Floats]:
+        """`solve` and `solve_transposed` for a vector each, on two threads where that pays."""
+        if self._factors or self._matrix.nnz < THREADED_ENTRIES:
+            return self.solve(rewards), self.solve_transposed(start)
+        if self._krylov.longest_time < np.inf:
+            with ThreadPoolExecutor(1) as pool:
+                pending = pool.submit(self._iterate, start, True)
+                values, visits = self._iterate(rewards, False), pending.result()
+            if values is not None and visits is not None:
+                return values, visits
+        self._require_factors()
+        return self.solve_both(rewards, start)
 
-def _verified(matrix: sp.sparray, x: Floats, right: Floats) -> Floats:
-    if not np.abs(matrix @ x - right).max() <= 1e-12 * (np.abs(x).max() + np.abs(right).max()):
-        raise ConvergenceError("A linear solve failed its residual check. Lower gamma.")
-    return x
+    def sharpen(self) -> bool:
+        """Change from iteration to elimination if that is affordable, and say whether it was."""
+        return self._factors is None and self._eliminate(OPTIONAL_WORK, 3 * QUICK_DENSE)
+
+    def _solve(self, right: Floats, transposed: bool) -> Floats:
+        right = np.asarray(right, float)
+        count = right.size // self._size
+        # Measured: with this many columns, dense factors beat a sparse solve for each.
+        many = count > 1 and 5000 * count * (self._matrix.nnz + self._size) > self._size**3
+        if many and self._size <= MOST_DENSE and not isinstance(self._factors, DenseFactors):
+            self._factors = self._dense()
+        if self._factors is None and (x := self._iterate(right, transposed)) is not None:
+            return x
+        factors = self._require_factors()
+        x = factors.solve(right, transposed)
+        if factors.singular or not np.isfinite(x).all():
+            raise ConvergenceError(
+                "Some states are left so rarely that their values overflow. Lower gamma, set a "
+                "horizon, or make the policy less certain."
+            )
+        return x
+
+    @cached_property
+    def _krylov(self) -> Krylov:
+        return Krylov(self._matrix, self._discount, self.leak)
+
+    def _iterate(self, right: Floats, transposed: bool) -> Floats | None:
+        columns = right.reshape(self._size, -1).T
+        x, key = np.empty(columns.shape), "solve_transposed" if transposed else "solve"
+        for index, column in enumerate(columns):
+            if (found := self._krylov.solve(column, transposed)) is None:
+                return None
+            x[index], self.error[key] = found[0], max(self.error[key], found[1])
+        return x.T.reshape(right.shape)
+
+    def _dense(self) -> DenseFactors:
+        matrix = self._matrix.toarray()
+        matrix *= -self._discount
+        return DenseFactors(matrix, self.leak)
+
+    def _eliminate(self, budget: float, most_dense: int) -> bool:
+        if self._size > QUICK_DENSE and (order := good_order(self._matrix)) is not None:
+            self._factors = eliminate(self._matrix, self._discount, self.leak, order, budget)
+        if self._factors is None and self._size <= most_dense:
+            self._factors = self._dense()
+        if self._factors:
+            self.error = dict.fromkeys(self.error, 0.0)
+        return self._factors is not None
+
+    def _require_factors(self) -> DenseFactors | SparseFactors:
+        if self._factors is None:
+            self._eliminate(NEEDED_WORK, MOST_DENSE)
+        if self._factors is None:
+            raise ConvergenceError(
+                f"A solve over {self._size:,} states could not be verified to {ACCEPTED:g}, as "
+                "some are left too rarely, and they are too many to eliminate. Lower gamma, or "
+                "set a horizon."
+            )
+        return self._factors

@@ -1,88 +1,176 @@
-"""The true objective, values, visitation and gradient of a policy."""
+"""The true objective, values, visitation, gradient and curvature of a policy."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
+from typing import Any
 
 import numpy as np
 
-from tabpg.arrays import Floats, frozen
-from tabpg.display import SHOWN_ROWS, Printable, Summary
-from tabpg.errors import NeverEndsError
-from tabpg.exact.chain import induced_chain
-from tabpg.exact.linear import System
+from tabpg.arrays import Floats, floats, frozen, whole
+from tabpg.display import SHOWN_ROWS, Printable, Summary, cell
+from tabpg.errors import NeverEndsError, TabpgError
+from tabpg.exact import curvature
+from tabpg.exact.average import Average
+from tabpg.exact.discounted import Discounted
+from tabpg.exact.evaluation import Evaluation
+from tabpg.exact.finite import Finite, distributions, require_room, spans
+from tabpg.exact.tables import action_values
 from tabpg.models.mdp import MDP
 from tabpg.policies.bound import BoundPolicy
+
+__all__ = ["Solution", "action_values", "solve_tabular"]
+SHOWN_STATES = 5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Solution(Printable):
     """Under a horizon V is (H, S), and Q and the advantage are (H, S, A); else they lack H.
 
-    `rho` is (S,) and is not normalised. Q and the advantage are 0 for an unavailable action.
+    `rho` is (S,) and is not normalised. Q and the advantage are 0 for an unavailable action. Under
+    average reward J is the gain, V and Q are differential, and rho is the limiting distribution.
+    What does not exist is nan, and `notes` says why.
     """
 
     mdp: MDP
     policy: BoundPolicy
     J: float
-    V: Floats
-    Q: Floats
-    rho: Floats
     gradient: Floats
+    _evaluation: Evaluation
 
-    json_keys = ("objective", "J", "gradient", "V", "Q", "advantage", "rho")
+    json_keys = ("objective", "J", "gradient", "V", "Q", "advantage", "rho", "notes")
 
     @property
     def objective(self) -> str:
         return self.mdp.objective
 
+    @property
+    def entropy(self) -> float:
+        """The weight of the entropy bonus that J, V and the gradient include."""
+        return self._evaluation.entropy
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self._evaluation.notes
+
+    @cached_property
+    def V(self) -> Floats:
+        return frozen(self._evaluation.V)
+
+    @cached_property
+    def Q(self) -> Floats:
+        return frozen(self._evaluation.Q)
+
     @cached_property
     def advantage(self) -> Floats:
-        return frozen((self.Q - self.V[..., None]) * self.mdp.available)
+        """Q − V, less entropy·log π if there is a bonus."""
+        return frozen(self._evaluation.advantage)
+
+    @cached_property
+    def rho(self) -> Floats:
+        return frozen(self._evaluation.rho)
+
+    @property
+    def gain(self) -> Floats:
+        """(S,): the average reward from each state."""
+        if not isinstance(self._evaluation, Average):
+            raise TabpgError(f"{self.mdp.title} has no gain. Use mdp.replace(average=True).")
+        return frozen(self._evaluation.gain)
+
+    @cached_property
+    def normalised_rho(self) -> Floats:
+        """rho / Σ rho, which is (1 − γ) rho if nothing ends."""
+        total = self.rho.sum()
+        if total == np.inf:
+            raise NeverEndsError("Some episodes never end, so rho has no finite sum. Lower gamma.")
+        return frozen(self.rho / (total or 1))
+
+    @property
+    def normalised_J(self) -> float:
+        """(1 − γ) J, as some sources define J. The gain is already a rate, and stays as it is."""
+        return self.J if self.mdp.average else (1 - self.mdp.gamma) * self.J
+
+    def marginals(self, steps: int | None = None) -> Floats:
+        """(steps, S): the chance that step t is taken, and in state s. `steps` defaults to H."""
+        horizon = self.mdp.horizon
+        if steps is None and horizon is None:
+            raise TabpgError("This model has no horizon. Give a number, as in marginals(100).")
+        steps = whole(horizon if steps is None else steps, "steps")
+        if horizon and steps > horizon:
+            raise TabpgError(f"steps is {steps}; it must not exceed the horizon, {horizon}.")
+        require_room(steps * self.mdp.n_states, "The marginals", "Ask for fewer steps.")
+        spans(self.mdp, steps)
+        rows = islice(distributions(self.policy, 1.0), steps)
+        return frozen(np.fromiter(rows, np.dtype((float, (self.mdp.n_states,))), steps))
+
+    @cached_property
+    def fisher(self) -> Floats:
+        """(d, d): Σ ρ π ψψᵀ, with rho not normalised."""
+        return frozen(curvature.fisher(self._evaluation))
+
+    @cached_property
+    def hessian(self) -> Floats:
+        """(d, d): the derivative of each entry of the gradient in each parameter."""
+        return frozen(curvature.hessian(self._evaluation))
+
+    @cached_property
+    def natural_gradient(self) -> Floats:
+        """The shortest solution of fisher · x = gradient, shaped like theta."""
+        return frozen(curvature.least_squares(self._evaluation, self._evaluation.worth))
+
+    @cached_property
+    def compatible_weights(self) -> Floats:
+        """The shortest w whose wᵀψ best fits the advantage under ρπ, shaped like theta."""
+        return frozen(curvature.least_squares(self._evaluation, self._evaluation.visited_worth))
+
+    def fisher_product(self, v: Any) -> Floats:
+        """fisher · v without the matrix. v is flat or shaped like theta, and so is the result."""
+        v = self._direction(v)
+        return curvature.fisher_product(self._evaluation, v).reshape(v.shape)
+
+    def hessian_product(self, v: Any) -> Floats:
+        """hessian · v without the matrix. v is flat or shaped like theta, and so is the result."""
+        v = self._direction(v)
+        return curvature.hessian_products(self._evaluation, v.reshape(1, -1)).reshape(v.shape)
+
+    def _direction(self, v: Any) -> Floats:
+        v, policy = floats(v, "v"), self.policy
+        if v.shape not in (policy.shape, (policy.size,)):
+            raise TabpgError(
+                f"v has shape {v.shape}; give theta's shape, {policy.shape}, or that flattened."
+            )
+        return v
 
     def summary(self) -> Summary:
-        gradient = self.gradient.ravel()
-        shown = np.sort(np.argsort(-abs(gradient), kind="stable")[:SHOWN_ROWS])
-        rows = [(self.policy.parameter_name(int(index)), gradient[index]) for index in shown]
-        return Summary(f"{self.mdp.title}: J = {self.J:.8g}", ("parameter", "gradient"), rows)
+        mdp, gradient = self.mdp, self.gradient.ravel()
+        shown = largest(abs(gradient), SHOWN_ROWS)
+        rows = [(self.policy.parameter_name(index), gradient[index]) for index in shown]
+        notes = []
+        if len(shown) < len(gradient):
+            notes.append(f"These are the {len(shown)} largest of {len(gradient):,} entries.")
+        states = largest(self.rho, SHOWN_STATES)
+        which = "" if len(states) == mdp.n_states else " of the most visited states"
+        V = self.V[0] if mdp.horizon else self.V
+        notes.append(f"V{' at t = 0' if mdp.horizon else ''}{which}: {_listed(mdp, states, V)}")
+        notes.append(f"rho: {_listed(mdp, states, self.rho)}")
+        bonus = f", with an entropy bonus of {self.entropy:g}" if self.entropy else ""
+        title = f"{mdp.title}{bonus}: J = {self.J:.8g}"
+        return Summary(title, ("parameter", "gradient"), rows, [*notes, *self.notes])
 
 
-def solve_tabular(policy: BoundPolicy) -> Solution:
+def solve_tabular(policy: BoundPolicy, entropy: float = 0.0) -> Solution:
     mdp = policy.mdp
-    if mdp.horizon:
-        return _solve_finite(policy, mdp.horizon)
-    pi = policy.by_state[0]
-    chain = induced_chain(mdp, pi)
-    if mdp.gamma == 1 and chain.may_not_end.any():
-        raise NeverEndsError(
-            f"This policy may never end an episode from state "
-            f"{mdp.quote_state(int(chain.may_not_end.argmax()))}, so with gamma = 1 its return is "
-            "undefined. Set a horizon, lower gamma, or use average=True."
-        )
-    system = System(chain, mdp.gamma)
-    V = system.solve((pi * mdp.expected_reward).sum(axis=1))
-    rho = system.solve_transposed(mdp.live_start)
-    Q = action_values(mdp, V)
-    gradient = policy.pull_back(policy.pool(rho[:, None] * Q))
-    return Solution(mdp, policy, float(mdp.start @ V), V, Q, rho, gradient)
+    method = Finite if mdp.horizon else Average if mdp.average else Discounted
+    evaluation = method(policy, entropy)
+    gradient = frozen(policy.pull_back(policy.pool(evaluation.worth)))
+    return Solution(mdp, policy, evaluation.J, gradient, evaluation)
 
 
-def action_values(mdp: MDP, next_values: Floats) -> Floats:
-    """(S, A): R + γ P V."""
-    ahead = (mdp.transitions @ next_values).reshape(mdp.n_states, -1)
-    return mdp.expected_reward + mdp.gamma * ahead
+def largest(values: Floats, count: int) -> list[int]:
+    """The places of the `count` largest values, in their own order."""
+    return sorted(np.argsort(-values, kind="stable")[:count].tolist())
 
 
-def _solve_finite(policy: BoundPolicy, horizon: int) -> Solution:
-    mdp = policy.mdp
-    pi = np.broadcast_to(policy.by_state, (horizon, *mdp.available.shape))
-    V, Q = np.zeros((horizon + 1, mdp.n_states)), np.zeros(pi.shape)
-    for t in reversed(range(horizon)):
-        Q[t] = action_values(mdp, V[t + 1])
-        V[t] = (pi[t] * Q[t]).sum(axis=1)
-    visits = np.zeros((horizon + 1, mdp.n_states))
-    visits[0] = mdp.live_start
-    for t in range(horizon):
-        visits[t + 1] = mdp.gamma * ((visits[t, :, None] * pi[t]).ravel() @ mdp.transitions)
-    worth = visits[:-1, :, None] * Q
-    gradient = policy.pull_back(policy.pool(worth if policy.layers > 1 else worth.sum(axis=0)))
-    return Solution(mdp, policy, float(mdp.start @ V[0]), V[:-1], Q, visits[:-1].sum(0), gradient)
+def _listed(mdp: MDP, states: Iterable[int], values: Floats) -> str:
+    return ", ".join(f"{mdp.state_name(state)} = {cell(values[state])}" for state in states)

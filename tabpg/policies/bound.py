@@ -1,5 +1,6 @@
 """A policy applied to a model: its probabilities, and the projection onto its parameters."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,7 @@ from tabpg.arrays import Floats, frozen
 from tabpg.errors import PolicyError
 from tabpg.models.mdp import MDP
 from tabpg.models.settings import Features
+from tabpg.policies.rows import pull_rows
 
 if TYPE_CHECKING:
     from tabpg.policies.tabular import Policy
@@ -48,17 +50,21 @@ class BoundPolicy:
     def layers(self) -> int:
         return len(self.probabilities)
 
+    @property
+    def is_softmax(self) -> bool:
+        return self.slope is self.probabilities
+
     @cached_property
     def by_state(self) -> Floats:
         """(layers, S, A): the probabilities in each state, and 0 where the episode is over."""
         mdp = self.mdp
         table = self.probabilities if mdp.fully_observed else self.probabilities[:, mdp.observation]
-        return frozen(table * ~mdp.ends[:, None] if mdp.ends.any() else table)
+        return frozen(table * ~mdp.ends[:, None] if np.count_nonzero(mdp.ends) else table)
 
     @cached_property
     def scale(self) -> Floats | None:
         """slope / π, which turns a credit into a multiple of eₐ − centre. None stands for ones."""
-        if self.slope is self.probabilities:
+        if self.is_softmax:
             return None
         acting = np.bincount(self.mdp.observation[~self.mdp.ends], minlength=len(self.mdp.offered))
         barred = (self.probabilities == 0) & (self.slope != 0) & (acting > 0)[:, None]
@@ -71,34 +77,54 @@ class BoundPolicy:
 
     def pool(self, table: Floats) -> Floats:
         """Sum a (..., S, A) table over the states that share an observation."""
-        if self.mdp.fully_observed:
+        mdp = self.mdp
+        if mdp.fully_observed:
             return table
-        pooled = np.zeros((*table.shape[:-2], *self.mdp.offered.shape))
-        np.add.at(pooled, (..., self.mdp.observation, slice(None)), table)
-        return pooled
+        *leading, _, width = table.shape
+        count, block = math.prod(leading), mdp.n_observations * width
+        places = mdp.observation.astype(np.intp)[:, None] * width + np.arange(width)
+        places = np.arange(count)[:, None, None] * block + places
+        pooled = np.bincount(places.ravel(), table.ravel(), count * block)
+        return pooled.reshape(*leading, mdp.n_observations, width)
 
     def project(self, credit: Floats) -> Floats:
         """Σ credit · ∇log π, for a credit per (layer, observation, action)."""
-        credit = credit.reshape(self.probabilities.shape)
-        return self._lift(credit if self.scale is None else credit * self.scale)
+        table = credit.reshape(self.probabilities.shape)
+        table = table if self.scale is None else table * self.scale
+        local = table - self.centre * table.sum(axis=-1, keepdims=True)
+        return self._lift(local.ravel()).reshape(self.shape)
 
     def pull_back(self, worth: Floats) -> Floats:
-        """Σ worth · ∇π, for a worth per (layer, observation, action), such as ρ·Q.
+        """Σ worth · ∇π, for a worth per (layer, observation, action), such as ρ·Q."""
+        return self.pull_back_stack(worth).reshape(self.shape)
 
-        A constant in a row changes nothing, so the likeliest action's worth is taken off first.
-        That keeps the digits of a gradient that is tiny because the policy is nearly certain.
-        """
-        worth = worth.reshape(self.probabilities.shape)
-        likeliest = self.probabilities.argmax(axis=-1, keepdims=True)
-        return self._lift(self.slope * (worth - np.take_along_axis(worth, likeliest, axis=-1)))
+    def pull_back_stack(self, worth: Floats) -> Floats:
+        """(k, d): `pull_back` of k tables at once."""
+        pi = self.probabilities
+        worth = np.require(worth, float, "CW").reshape(-1, *pi.shape[1:])
+        local = np.empty(worth.shape)
+        pull_rows(pi, self.slope, self.centre, worth, local)
+        return self._lift(local.reshape(-1, pi.size))
 
-    def _lift(self, table: Floats) -> Floats:
-        local = (table - self.centre * table.sum(axis=-1, keepdims=True)).ravel()
-        return (local if self.features is None else local @ self.features).reshape(self.shape)
+    def push_forward(self, directions: Floats) -> Floats:
+        """(k, layers, observations, A): ∇π · v for k directions v, the transpose of `pull_back`."""
+        flat = directions.reshape(-1, self.size)
+        local = flat if self.features is None else flat @ self.features.T
+        return self.slope * self.centred(local.reshape(-1, *self.centre.shape), self.centre)
+
+    @staticmethod
+    def centred(table: Floats, weights: Floats) -> Floats:
+        """`table` less each row's mean under `weights`, accurate even if one weight is nearly 1."""
+        heaviest = np.broadcast_to(weights.argmax(axis=-1), table.shape[:-1])[..., None]
+        relative = table - np.take_along_axis(table, heaviest, axis=-1)
+        return relative - (weights * relative).sum(axis=-1, keepdims=True)
+
+    def _lift(self, local: Floats) -> Floats:
+        return local if self.features is None else local @ self.features
 
     @cached_property
     def scores(self) -> Features:
-        """∇log π as a matrix with a row per (layer, observation, action) and a column per parameter.
+        """∇log π as a matrix with a row per (layer, observation, action), a column per parameter.
 
         It is dense for dense features, and sparse otherwise. An unavailable action's row is 0.
         """

@@ -8,12 +8,13 @@ from typing import Any, Self
 import numpy as np
 import scipy.sparse as sp
 
-from tabpg.arrays import Flags, Floats, flag, floats, frozen
+from tabpg.arrays import Floats, flag, floats, frozen
 from tabpg.errors import PolicyError
 from tabpg.models.mdp import MDP
 from tabpg.models.outcomes import SUM_TOLERANCE
 from tabpg.models.settings import Features, check_feature_shape, feature_table
 from tabpg.policies.bound import BoundPolicy
+from tabpg.policies.rows import softmax_rows
 
 
 class Policy:
@@ -29,6 +30,15 @@ class Policy:
         """The same policy class, features and kernel with other parameters."""
         return dataclasses.replace(self, theta=theta)  # type: ignore[type-var]
 
+    def logit_features(self) -> Features | None:
+        """The matrix that takes the flat theta to the flat logits. None stands for the identity."""
+        return None
+
+    @property
+    def metric(self) -> Floats | None:
+        """The inner product, over theta's rows, in which gradients are taken. None is the usual."""
+        return None
+
     def _store(self, **fields: Any) -> None:
         vars(self).update(fields)
 
@@ -39,9 +49,11 @@ class Policy:
         features: Features | None,
         parameter_name: Callable[[int], str],
     ) -> BoundPolicy:
-        if not np.isfinite(logits).all():
+        logits = frozen(logits).reshape(-1, *mdp.offered.shape)
+        table = np.empty(logits.shape)
+        if not softmax_rows(logits, mdp.offered, table):
             raise PolicyError("The logits overflow. Scale down theta or the features.")
-        table = frozen(softmax(logits.reshape(-1, *mdp.offered.shape), mdp.offered))
+        table.flags.writeable = False
         return BoundPolicy(mdp, self, table, table, table, features, parameter_name)
 
 
@@ -74,11 +86,14 @@ class Gibbs(Policy):
                 f"{self.features.shape[-1]} features."
             )
 
+    def logit_features(self) -> Features:
+        if isinstance(self.features, np.ndarray):
+            return self.features.reshape(-1, len(self.theta))
+        return self.features
+
     def on(self, mdp: MDP) -> BoundPolicy:
         check_feature_shape(self.features, mdp.offered.shape, PolicyError)
-        matrix = self.features
-        if isinstance(matrix, np.ndarray):
-            matrix = matrix.reshape(-1, len(self.theta))
+        matrix = self.logit_features()
         with np.errstate(over="ignore", invalid="ignore"):
             logits = matrix @ self.theta
         return self._from_logits(mdp, logits, matrix, "theta[{}]".format)
@@ -111,8 +126,11 @@ class Kernel(Policy):
         self._store(gram=gram, theta=theta)
         self._store(functional=flag(self.functional, "functional", PolicyError))
 
+    @property
+    def metric(self) -> Floats | None:
+        return self.gram if self.functional else None
+
     def logit_features(self) -> sp.csr_array:
-        """The matrix that takes the flat theta to the flat logits."""
         identity = sp.eye_array(self.theta.shape[1])
         return sp.csr_array(sp.kron(sp.csr_array(self.gram), identity, format="csr"))
 
@@ -158,15 +176,6 @@ class Direct(Policy):
         centre = slope / np.maximum(offered.sum(axis=-1, keepdims=True), 1)
         table = frozen(table / np.where(totals > 0, totals, 1))
         return BoundPolicy(mdp, self, table, frozen(slope), frozen(centre), None, names)
-
-
-def softmax(logits: Floats, offered: Flags) -> Floats:
-    """Probabilities over the offered actions, along the last axis. A row with none is all 0."""
-    masked = np.where(offered, logits, -np.inf)
-    peak = masked.max(axis=-1, keepdims=True)
-    with np.errstate(over="ignore"):
-        weights = np.exp(masked - np.where(np.isfinite(peak), peak, 0))
-    return weights / np.maximum(weights.sum(axis=-1, keepdims=True), 1)
 
 
 def default_policy(mdp: MDP) -> Policy:

@@ -1,0 +1,149 @@
+"""Sweeps of the Bellman optimality operator. A choice is an action per state, or −1 for none."""
+
+import numpy as np
+
+from tabpg.arrays import Flags, Floats, Integers
+from tabpg.exact.tables import Tables, row_product, tables
+from tabpg.jit import kernel
+from tabpg.models.mdp import MDP
+
+# A gain this small, beside the terms that it comes from, is rounding.
+TIE = 1e-14
+# The error allowed in each value, relative to that value, if iteration alone is to settle it.
+ACCURACY = 1e-10
+ROUNDS, SWEEPS_PER_ROUND = 30, 80
+# An iteration that shrinks the error by less than this per sweep is left to exact solves.
+SLOW = 0.9
+
+
+def iterate_values(mdp: MDP, allowed: Flags, gamma: float) -> tuple[Floats, Integers, bool]:
+    """Modified policy iteration for γ < 1: values, a choice, and whether they are verified.
+
+    If one sweep changes every value by between l and h, the optimum lies between l and h times
+    γ/(1 − γ) above the new values (after MacQueen). That settles a model that mixes quickly in
+    fewer sweeps than one exact evaluation would take.
+    """
+    model, size = tables(mdp)._replace(gamma=gamma), mdp.n_states
+    V, swept, choice = np.zeros(size), np.empty(size), np.empty(size, np.int32)
+    ending, reach, acting = bool(mdp.stop_probability.any()), gamma / (1 - gamma), ~mdp.ends
+    most = len(model.next_state)
+    rows = np.zeros(size + 1, np.int32), np.empty(most, np.int32), np.empty(most), np.empty(size)
+    previous = np.full(size, -1, np.int32)
+    for _ in range(ROUNDS):
+        low, high = best_step(model, allowed, V, swept, choice)
+        if ending:
+            low, high = min(low, 0.0), max(high, 0.0)
+        V, swept = swept, V
+        estimate = V + reach * (low + high) / 2
+        allowance = ACCURACY * abs(estimate[acting] if ending else estimate).min(initial=np.inf)
+        if reach * (high - low + TIE * max(high, -low)) <= allowance:
+            return estimate * acting, choice, True
+        # The more choices have just changed, the less it pays to evaluate them closely.
+        changed = np.count_nonzero(choice != previous) / size
+        goal = max((high - low) * changed / 4, allowance / (4 * reach))
+        if not _follow(model, choice, rows, goal, V, swept):
+            break
+        choice, previous = previous, choice
+    best_step(model, allowed, V, swept, choice)
+    return V, choice, False
+
+
+@kernel(fastmath={"contract"})
+def best_step(
+    model: Tables, allowed: Flags, V: Floats, out: Floats, choice: Integers
+) -> tuple[float, float]:
+    """out = max Q, with the first best action. Returns the least and greatest of out − V."""
+    n_states, n_actions = allowed.shape
+    low, high = np.inf, -np.inf
+    for s in range(n_states):
+        best, chosen = -np.inf, -1
+        for a in range(n_actions):
+            later = row_product(
+                model.first, model.next_state, model.probability, s * n_actions + a, V
+            )
+            value = model.reward[s, a] + model.gamma * later if allowed[s, a] else -np.inf
+            chosen = a if value > best else chosen
+            best = max(best, value)
+        out[s], choice[s] = best if chosen >= 0 else 0.0, chosen
+        low, high = min(low, out[s] - V[s]), max(high, out[s] - V[s])
+    return low, high
+
+
+@kernel
+def best_steps(
+    model: Tables, allowed: Flags, span: tuple[int, int], V: Floats, choices: Integers
+) -> None:
+    """Backward induction over the steps in `span`."""
+    for t in range(span[1] - 1, span[0] - 1, -1):
+        best_step(model, allowed, V[t + 1], V[t], choices[t])
+
+
+@kernel(fastmath={"contract"})
+def _follow(
+    model: Tables,
+    choice: Integers,
+    rows: tuple[Integers, Integers, Floats, Floats],
+    goal: float,
+    V: Floats,
+    spare: Floats,
+) -> bool:
+    """Sweep V under `choice` until the changes span at most `goal`. False if that is slow."""
+    first, column, weight, reward = rows
+    size, n_actions = model.reward.shape
+    count = np.uint64(0)
+    for s in range(size):
+        reward[s] = 0.0
+        if choice[s] >= 0:
+            pair, reward[s] = s * n_actions + choice[s], model.reward[s, choice[s]]
+            for k in range(np.uint64(model.first[pair]), np.uint64(model.first[pair + 1])):
+                column[count], weight[count] = (
+                    model.next_state[k],
+                    model.gamma * model.probability[k],
+                )
+                count += np.uint64(1)
+        first[s + 1] = count
+    before = np.inf
+    for sweep in range(0, SWEEPS_PER_ROUND, 2):
+        low, high = np.inf, -np.inf
+        for s in range(size):
+            spare[s] = reward[s] + row_product(first, column, weight, s, V)
+        for s in range(size):
+            V[s] = reward[s] + row_product(first, column, weight, s, spare)
+            low, high = min(low, V[s] - spare[s]), max(high, V[s] - spare[s])
+        if high - low <= goal:
+            return True
+        if sweep >= 8 and high - low > SLOW**2 * before:
+            return False
+        before = high - low
+    return True
+
+
+@kernel
+def improve(
+    model: Tables, allowed: Flags, V: Floats, choice: Integers, descending: bool, noise: float
+) -> int:
+    """Switch actions that gain more than rounding and `noise`, and count the switches.
+
+    V starts as the choice's values and rises in place, so news crosses a long chain in one sweep.
+    """
+    n_states, n_actions = allowed.shape
+    switches = 0
+    for step in range(n_states):
+        s = n_states - 1 - step if descending else step
+        best, current, size, chosen = -np.inf, V[s], abs(V[s]), -1
+        for a in range(n_actions):
+            if allowed[s, a]:
+                pair = s * n_actions + a
+                later = row_product(model.first, model.next_state, model.probability, pair, V)
+                value = model.reward[s, a] + model.gamma * later
+                if a == choice[s]:
+                    current = max(current, value)
+                if value > best:
+                    best, chosen, size = value, a, abs(model.reward[s, a]) + abs(later)
+        margin = TIE * size + noise
+        if best > current + margin:
+            choice[s], current = chosen, best
+            switches += 1
+        if current > V[s] + margin:
+            V[s] = current
+    return switches

@@ -1,0 +1,118 @@
+"""The Fisher matrix, the natural gradient and the Hessian, over flat parameters."""
+
+import numpy as np
+import scipy.sparse as sp
+
+from tabpg.arrays import Floats
+from tabpg.errors import ConvergenceError, NeverEndsError, TooLargeError
+from tabpg.exact.evaluation import Evaluation
+from tabpg.exact.finite import MAX_WORK, require_room
+from tabpg.models.settings import Features
+
+ENTRIES_PER_BATCH = 2_000_000
+# Dense least squares is used up to this many operations, and an iteration beyond.
+MAX_DENSE_FIT = 2e10
+# Weighted scores this small beside the largest count as rounding, and so as null directions.
+RANK_CUTOFF = 1e-12
+
+
+def fisher(evaluation: Evaluation) -> Floats:
+    """Σ ρ π ψψᵀ."""
+    require_room(evaluation.policy.size**2, "The Fisher matrix", "Use fisher_product(v).")
+    scores = _weighted_scores(evaluation)
+    matrix = scores.T @ scores
+    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+
+
+def fisher_product(evaluation: Evaluation, direction: Floats) -> Floats:
+    policy = evaluation.policy
+    change = policy.push_forward(direction[None])[0]
+    return policy.project(_row_weights(evaluation)[..., None] * change)
+
+
+def hessian(evaluation: Evaluation) -> Floats:
+    mdp, size = evaluation.mdp, evaluation.policy.size
+    remedy = "Use hessian_product(v)."
+    require_room(size**2, "The Hessian", remedy)
+    if size * (mdp.horizon or 1) * (mdp.transitions.nnz + mdp.available.size) > MAX_WORK / 10:
+        raise TooLargeError(f"The Hessian in {size:,} parameters would take too long. {remedy}")
+    width = max(evaluation.pi.size, evaluation.V.size, size)
+    batch = max(ENTRIES_PER_BATCH // width, 1)
+    matrix = np.empty((size, size))
+    for begin in range(0, size, batch):
+        directions = np.eye(min(batch, size - begin), size, begin)
+        matrix[:, begin : begin + batch] = hessian_products(evaluation, directions).T
+    if evaluation.policy.source.metric is None:
+        matrix += matrix.T
+        matrix /= 2
+    return matrix
+
+
+def hessian_products(evaluation: Evaluation, directions: Floats) -> Floats:
+    """(k, d): the derivative of the gradient along each of k flat directions."""
+    policy, mdp = evaluation.policy, evaluation.mdp
+    if np.isnan(evaluation.worth).any():
+        return np.full(directions.shape, np.nan)
+    if (metric := policy.source.metric) is not None:
+        directions = metric @ directions.reshape(-1, *policy.shape)
+    change = policy.push_forward(directions)
+    by_state = change[:, :, mdp.observation] * ~mdp.ends[:, None]
+    worth = policy.pool(evaluation.worth_change(by_state))
+    if policy.is_softmax:
+        # The softmax's own curvature, as a worth: each advantage times its change in log π.
+        pi = policy.probabilities
+        advantage = policy.centred(policy.pool(evaluation.worth), pi)
+        worth = worth + advantage * change / np.where(pi > 0, pi, 1)
+    return policy.pull_back_stack(worth)
+
+
+def least_squares(evaluation: Evaluation, worth: Floats) -> Floats:
+    """The shortest x that minimises ‖F x − Σ worth ∇π‖, without squaring F's condition."""
+    policy, weights = evaluation.policy, _row_weights(evaluation)[..., None]
+    pi, worth = policy.probabilities, policy.pool(worth)
+    advantage = policy.centred(worth, pi) / np.where(weights > 0, weights, np.inf)
+    if policy.features is None:
+        if policy.is_softmax:
+            offered = np.broadcast_to(policy.mdp.offered, pi.shape)
+            even = offered / np.maximum(offered.sum(axis=-1, keepdims=True), 1)
+            return (policy.centred(advantage, even) * offered).reshape(policy.shape)
+        return (pi * advantage).reshape(policy.shape)
+    scores = _weighted_scores(evaluation)
+    target = (np.sqrt(weights * pi) * advantage).ravel()
+    if (unvisited := policy.pull_back(worth * (weights == 0))).any():
+        target += _fit(scores.T, unvisited.ravel())
+    return _fit(scores, target).reshape(policy.shape)
+
+
+def _row_weights(evaluation: Evaluation) -> Floats:
+    """(layers, observations): the visits in which the policy acts."""
+    weights = evaluation.weights * ~evaluation.mdp.ends
+    if np.isinf(weights).any():
+        raise NeverEndsError(
+            "Some episodes never end, so with gamma = 1 the Fisher matrix is infinite. "
+            "Set a horizon, or lower gamma."
+        )
+    return evaluation.policy.pool(weights[..., None])[..., 0]
+
+
+def _weighted_scores(evaluation: Evaluation) -> Features:
+    policy = evaluation.policy
+    roots = np.sqrt(_row_weights(evaluation)[..., None] * policy.probabilities)
+    return sp.diags_array(roots.ravel()) @ policy.scores
+
+
+def _fit(matrix: Features, target: Floats) -> Floats:
+    rows, columns = matrix.shape
+    dense = isinstance(matrix, np.ndarray)
+    if dense or (rows * columns * min(rows, columns) <= MAX_DENSE_FIT and rows * columns <= 5e7):
+        table = matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+        return np.linalg.lstsq(table, target, rcond=RANK_CUTOFF)[0]
+    from scipy.sparse.linalg import lsmr
+
+    x, reason, steps = lsmr(matrix, target, atol=1e-14, btol=1e-14, conlim=1e8, maxiter=20_000)[:3]
+    if reason not in (0, 1, 2, 4, 5):
+        raise ConvergenceError(
+            f"The natural gradient did not converge in {steps:,} steps, as the Fisher matrix is "
+            "too ill-conditioned. Solve a damped system with fisher_product(v)."
+        )
+    return x

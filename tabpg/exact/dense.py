@@ -1,0 +1,113 @@
+"""Gaussian elimination without subtraction, after Grassmann, Taksar and Heyman.
+
+A matrix is given by its off-diagonal entries, none positive, and its row sums, the `leak`. Each
+pivot is then a sum of positive terms, so every entry of the factors keeps its relative accuracy
+however ill-conditioned the matrix is. Only overflow and underflow can spoil it.
+"""
+
+import numpy as np
+
+from tabpg.arrays import Flags, Floats
+from tabpg.jit import kernel
+
+BLOCK = 96
+
+
+@kernel
+def factor(matrix: Floats, leak: Floats, pinned: Flags) -> int:
+    """Overwrite `matrix` with its LU factors, ignoring its diagonal and using up `leak`.
+
+    The last state of a closed class has a pivot of exactly 0. It is given a leak of 1 and marked
+    in `pinned`. Returns the number of such states.
+    """
+    size, count = np.uint64(len(leak)), 0
+    for k in range(size):
+        after = k + np.uint64(1)
+        pivot = leak[k]
+        for j in range(after, size):
+            pivot -= matrix[k, j]
+        pinned[k] = pivot == 0
+        if pivot == 0:
+            pivot = leak[k] = 1.0
+            count += 1
+        matrix[k, k] = pivot
+        for i in range(after, size):
+            if matrix[i, k] != 0:
+                share = matrix[i, k] / pivot
+                matrix[i, k] = share
+                leak[i] -= share * leak[k]
+                for j in range(after, size):
+                    matrix[i, j] -= share * matrix[k, j]
+    return count
+
+
+@kernel
+def substitute(factors: Floats, x: Floats) -> None:
+    """Overwrite x with (LU)⁻¹ x."""
+    size = np.uint64(len(x))
+    for i in range(size):
+        total = x[i]
+        for j in range(i):
+            total -= factors[i, j] * x[j]
+        x[i] = total
+    for back in range(size):
+        i = size - back - np.uint64(1)
+        total = x[i]
+        for j in range(size - back, size):
+            total -= factors[i, j] * x[j]
+        x[i] = total / factors[i, i]
+
+
+@kernel
+def substitute_transposed(factors: Floats, x: Floats) -> None:
+    """Overwrite x with (LU)⁻ᵀ x."""
+    size = np.uint64(len(x))
+    for i in range(size):
+        value = x[i] = x[i] / factors[i, i]
+        for j in range(i + np.uint64(1), size):
+            x[j] -= factors[i, j] * value
+    for back in range(size):
+        i = size - back - np.uint64(1)
+        value = x[i]
+        for j in range(i):
+            x[j] -= factors[i, j] * value
+
+
+class DenseFactors:
+    """The same elimination in blocks, so that nearly all the work is matrix products."""
+
+    def __init__(self, matrix: Floats, leak: Floats) -> None:
+        self._factors = matrix
+        with np.errstate(all="ignore"):
+            self.singular = _factor_blocks(matrix, leak.copy()) > 0
+
+    def solve(self, right: Floats, transposed: bool) -> Floats:
+        if right.ndim == 1:
+            x = right.copy()
+            (substitute_transposed if transposed else substitute)(self._factors, x)
+            return x
+        if transposed:
+            return _divide(
+                self._factors.T, _divide(self._factors.T, right, True, False), False, True
+            )
+        return _divide(self._factors, _divide(self._factors, right, True, True), False, False)
+
+
+def _divide(triangle: Floats, right: Floats, lower: bool, unit: bool) -> Floats:
+    from scipy.linalg import solve_triangular
+
+    return solve_triangular(triangle, right, lower=lower, unit_diagonal=unit, check_finite=False)
+
+
+def _factor_blocks(matrix: Floats, leak: Floats) -> int:
+    if len(leak) <= BLOCK:
+        return factor(matrix, leak, np.empty(len(leak), bool))
+    half = len(leak) // 2
+    head, right, below = matrix[:half, :half].copy(), matrix[:half, half:], matrix[half:, :half]
+    pinned = _factor_blocks(head, leak[:half] - right.sum(axis=1))
+    right[:] = _divide(head, right, True, True)
+    below[:] = _divide(head.T, below.T, True, False).T
+    tail = matrix[half:, half:] - below @ right
+    pinned += _factor_blocks(tail, leak[half:] - below @ _divide(head, leak[:half], True, True))
+    matrix[:half, :half], matrix[half:, half:] = head, tail
+    return pinned

@@ -1,0 +1,159 @@
+"""Evaluation under a horizon: values backwards in time, then visits forwards."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from tabpg.arrays import Floats
+from tabpg.errors import TooLargeError
+from tabpg.exact.evaluation import Evaluation
+from tabpg.exact.tables import Tables, action_values, ahead, arrivals, row_product, tables
+from tabpg.jit import kernel
+from tabpg.models.mdp import MDP
+from tabpg.policies.bound import BoundPolicy
+
+MAX_ENTRIES = 250_000_000
+MAX_WORK = 100_000_000_000
+# Compiled calls are kept about this short, so that Ctrl-C is heard.
+WORK_PER_CALL = 100_000_000
+
+
+def require_room(entries: int, what: str, remedy: str) -> None:
+    """Refuse an array that is too large, before it is allocated."""
+    if entries > MAX_ENTRIES:
+        raise TooLargeError(
+            f"{what} would take {8e-9 * entries:,.1f} GB, and the limit is "
+            f"{8e-9 * MAX_ENTRIES:g} GB. {remedy}"
+        )
+
+
+def spans(mdp: MDP, steps: int) -> list[tuple[int, int]]:
+    """Steps 0 … steps − 1 in short runs. Refuses a recursion that is too long to finish."""
+    per_step = mdp.transitions.nnz + mdp.available.size
+    if steps * per_step > MAX_WORK:
+        raise TooLargeError(
+            f"{steps:,} steps of this model would take {steps * per_step:.1g} operations, and the "
+            f"limit is {MAX_WORK:.0g}. Use at most {MAX_WORK // per_step:,} steps, or no horizon."
+        )
+    length = max(WORK_PER_CALL // per_step, 1)
+    return [(begin, min(begin + length, steps)) for begin in range(0, steps, length)]
+
+
+def empty_values(mdp: MDP) -> Floats:
+    """(H + 1, S) zeros: the last row is the value once time is up."""
+    horizon = mdp.horizon or 0
+    require_room(
+        horizon * mdp.n_states, f"V over {horizon:,} steps", "Shorten or lift the horizon."
+    )
+    return np.zeros((horizon + 1, mdp.n_states))
+
+
+def timed_action_values(mdp: MDP, values: Floats) -> Floats:
+    """(H, S, A), from (H + 1, S) values."""
+    require_room(values.size * mdp.n_actions, "Q at every step", "Use V, or shorten the horizon.")
+    return action_values(mdp, values[1:])
+
+
+def distributions(policy: BoundPolicy, discount: float) -> Iterator[Floats]:
+    """discountᵗ pₜ for t = 0, 1, …, where pₜ is the chance of taking step t in each state."""
+    model, pi = tables(policy.mdp)._replace(gamma=discount), policy.by_state
+    now, step = policy.mdp.live_start.copy(), 0
+    while True:
+        yield now.copy()
+        forward(model, pi, (step, step + 1), now, np.empty(len(now)), np.empty((1, len(now))))
+        step += 1
+
+
+class Finite(Evaluation):
+    def __init__(self, policy: BoundPolicy, entropy: float) -> None:
+        super().__init__(policy, entropy)
+        mdp, model = self.mdp, tables(self.mdp)
+        runs, self._values = spans(mdp, model.horizon), empty_values(mdp)
+        now, spare = mdp.live_start.copy(), np.empty(mdp.n_states)
+        self._weights, self.worth = np.zeros(self.pi.shape[:2]), np.zeros(self.pi.shape)
+        for span in reversed(runs):
+            backward(model, self.pi, self.rewards, span, self._values)
+        for span in runs:
+            credit = self.rewards, self._values, self.worth
+            forward(model, self.pi, span, now, spare, self._weights, credit)
+        self.V, self.rho = self._values[:-1], self._weights.sum(axis=0)
+        self.J = float(mdp.start @ self.V[0])
+
+    @cached_property
+    def Q(self) -> Floats:
+        return timed_action_values(self.mdp, self._values)
+
+    @property
+    def weights(self) -> Floats:
+        return self._weights
+
+    def worth_change(self, change: Floats) -> Floats:
+        mdp, layers, horizon = self.mdp, len(self.pi), len(self.V)
+        d_rewards = np.broadcast_to(self.reward_change(change), change.shape)
+        d_V = np.zeros((horizon + 1, len(change), mdp.n_states))
+        for t in reversed(range(horizon)):
+            later = self.pi[t % layers] * mdp.gamma * ahead(mdp, d_V[t + 1])
+            d_V[t] = (change[:, t % layers] * self._step_advantage(t) + later).sum(axis=-1)
+        d_worth, d_visits = np.zeros(change.shape), np.zeros((*d_V.shape[1:], 1))
+        for t, now in zip(range(horizon), distributions(self.policy, mdp.gamma), strict=False):
+            layer, visits = t % layers, now[:, None]
+            d_Q = d_rewards[:, layer] + mdp.gamma * ahead(mdp, d_V[t + 1])
+            d_worth[:, layer] += d_visits * self._step_advantage(t) + visits * d_Q
+            flow = d_visits * self.pi[layer] + visits * change[:, layer]
+            d_visits = mdp.gamma * arrivals(mdp, flow)[..., None]
+        return d_worth
+
+    def _step_advantage(self, t: int) -> Floats:
+        later = self.mdp.gamma * ahead(self.mdp, self._values[t + 1])
+        return self.rewards[t % len(self.rewards)] + later - self.V[t, :, None]
+
+
+@kernel
+def backward(model: Tables, pi: Floats, rewards: Floats, span: tuple[int, int], V: Floats) -> None:
+    """Fill the rows of V in `span`, from the row after it."""
+    layers, n_states, n_actions = pi.shape
+    for t in range(span[1] - 1, span[0] - 1, -1):
+        layer, paid, later = t % layers, t % len(rewards), V[t + 1]
+        for s in range(n_states):
+            total = 0.0
+            for a in range(n_actions):
+                pair = s * n_actions + a
+                mean = row_product(model.first, model.next_state, model.probability, pair, later)
+                total += pi[layer, s, a] * (rewards[paid, s, a] + model.gamma * mean)
+            V[t, s] = total
+
+
+@kernel
+def forward(
+    model: Tables,
+    pi: Floats,
+    span: tuple[int, int],
+    now: Floats,
+    spare: Floats,
+    visits: Floats,
+    credit: tuple[Floats, Floats, Floats] | None = None,
+) -> None:
+    """Move the discounted distribution `now` through `span`, adding it to the rows of `visits`.
+
+    With `credit`, which is (rewards, V, worth), also add now·Q to worth.
+    """
+    layers, n_states, n_actions = pi.shape
+    for t in range(*span):
+        layer, row = t % layers, t % len(visits)
+        for s in range(n_states):
+            spare[s], now[s] = now[s], 0.0
+        for s in range(n_states):
+            if spare[s] < 1e-305:  # Subnormal numbers are slow, and have few digits anyway.
+                continue
+            visits[row, s] += spare[s]
+            for a in range(n_actions):
+                pair, flow, mean = s * n_actions + a, model.gamma * spare[s] * pi[layer, s, a], 0.0
+                for k in range(np.uint64(model.first[pair]), np.uint64(model.first[pair + 1])):
+                    target = np.uint32(model.next_state[k])
+                    now[target] += flow * model.probability[k]
+                    if credit is not None:
+                        mean += model.probability[k] * credit[1][t + 1, target]
+                if credit is not None:
+                    reward = credit[0][min(layer, len(credit[0]) - 1), s, a]
+                    credit[2][layer, s, a] += spare[s] * (reward + model.gamma * mean)

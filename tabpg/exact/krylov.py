@@ -1,0 +1,227 @@
+"""Preconditioned BiCGSTAB, with a bound on the error of each answer.
+
+A = I − cP has an inverse with no negative entry, whose largest row sum is T, the longest expected
+discounted time to the end. So the error is at most T times the residual: in the largest entry for
+A, and in the sum of entries for Aᵀ.
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from tabpg.arrays import Floats, Integers
+from tabpg.exact.triangles import Triangle, empty_triangle, sweep
+from tabpg.jit import kernel
+
+# Error bounds, relative to the solution: the one aimed for, and the worst that is accepted when
+# rounding in the residual stands in the way.
+AIM, ACCEPTED = 1e-11, 1e-8
+EPSILON = float(np.finfo(float).eps)
+ROUNDS, STEPS_PER_ROUND = 8, 400
+RELAXATION = 0.9
+
+
+class Split(NamedTuple):
+    """A = diag(pivots) (diag(diagonal) − lower − upper), and `leak` is A's row sums.
+
+    The preconditioner is diag(pivots) (I − lower) (I − upper): an incomplete factorisation whose
+    pivots make up for most of what is dropped.
+    """
+
+    lower: Triangle
+    upper: Triangle
+    pivots: Floats
+    diagonal: Floats
+    leak: Floats
+
+
+class Krylov:
+    def __init__(self, matrix: sp.csr_array, discount: float, leak: Floats) -> None:
+        size = len(leak)
+        lower, upper = (empty_triangle(size, matrix.nnz + 1, side) for side in (True, False))
+        self._split = Split(lower, upper, np.empty(size), np.empty(size), leak)
+        rows = matrix.indptr, matrix.indices, matrix.data
+        _fill_split(*rows, discount, RELAXATION, self._split, np.empty(size))
+
+    @cached_property
+    def longest_time(self) -> float:
+        """An upper bound on T. If A t ≥ c > 0 in every entry, then T ≤ max t / c."""
+        least = float(self._split.leak.min())
+        if least >= 1e-4:
+            return 1 / least
+        times, residual = self._refine(np.ones(len(self._split.leak)), False, 0.05, 0.0)
+        bound = float(times.max()) / (1 - residual) if residual < 1 else np.inf
+        return min(bound, 1 / least if least > 0 else np.inf)
+
+    def solve(self, right: Floats, transposed: bool) -> tuple[Floats, float] | None:
+        """The solution for one vector and a bound on its error, or None if that is too large."""
+        time = self.longest_time
+        if time * EPSILON > ACCEPTED:
+            return None
+        scale = float(abs(right).max()) or 1.0
+        x, residual = self._refine(right / scale, transposed, 0.0, AIM / time)
+        if not time * residual <= ACCEPTED * _norm(x, transposed):
+            return None
+        x *= scale
+        return x, time * residual * scale
+
+    def _refine(
+        self, right: Floats, transposed: bool, absolute: float, relative: float
+    ) -> tuple[Floats, float]:
+        """Restart from the true residual until it is below absolute + relative·‖x‖, or stalls."""
+        x, residual, work = np.zeros(len(right)), right.copy(), np.empty((6, len(right)))
+        size, rounding = _norm(right, transposed), 0.0
+        reduction = max(absolute / size, relative * 10, 1e-14) if size else 1.0
+        for attempt in range(ROUNDS):
+            _bicgstab(self._split, residual, transposed, reduction, attempt, work, x)
+            before = size
+            size, rounding, length = _residual(self._split, right, x, transposed, residual)
+            goal = max(absolute + relative * length, rounding)
+            if size <= goal or not size < before / 2:
+                break
+            reduction = 0.2 * goal / size
+        return x, size + rounding
+
+
+def _norm(x: Floats, transposed: bool) -> float:
+    return float(abs(x).sum() if transposed else abs(x).max())
+
+
+@kernel
+def _fill_split(
+    first: Integers,
+    column: Integers,
+    weight: Floats,
+    discount: float,
+    relaxation: float,
+    split: Split,
+    passed_on: Floats,
+) -> None:
+    lower, upper, pivots, diagonal, leak = split
+    below = above = np.uint64(0)
+    for i in range(len(leak)):
+        # Each entry is written to both triangles and kept in one, as a branch would be mispredicted.
+        for k in range(np.uint64(first[i]), np.uint64(first[i + 1])):
+            j = column[k]
+            lower.column[below] = upper.column[above] = j
+            lower.weight[below] = upper.weight[above] = discount * weight[k]
+            below += np.uint64(j < i)
+            above += np.uint64(j > i)
+        lower.first[i + 1], upper.first[i + 1] = below, above
+        left = right = returned = 0.0
+        for k in range(np.uint64(lower.first[i]), below):
+            left += lower.weight[k]
+            returned += lower.weight[k] * passed_on[np.uint32(lower.column[k])]
+        for k in range(np.uint64(upper.first[i]), above):
+            right += upper.weight[k]
+        pivots[i] = leak[i] + right + left - relaxation * returned
+        inverse = 1 / pivots[i]
+        diagonal[i], passed_on[i] = (leak[i] + right + left) * inverse, right * inverse
+        for k in range(np.uint64(lower.first[i]), below):
+            lower.weight[k] *= inverse
+        for k in range(np.uint64(upper.first[i]), above):
+            upper.weight[k] *= inverse
+
+
+@kernel
+def _residual(
+    split: Split, right: Floats, x: Floats, transposed: bool, out: Floats
+) -> tuple[float, float, float]:
+    """Fill `out` with the residual. Returns its norm, an allowance for its rounding, and ‖x‖.
+
+    A x is formed from differences of x, which loses nothing when x is large and nearly constant.
+    """
+    size = rounding = length = 0.0
+    for i in range(len(x)):
+        out[i] = right[i] - split.leak[i] * x[i]
+    for i in range(len(x)):
+        total = 0.0
+        for first, column, weight, _ in (split.lower, split.upper):
+            if transposed:
+                amount = split.pivots[i] * x[i]
+                for k in range(np.uint64(first[i]), np.uint64(first[i + 1])):
+                    out[np.uint32(column[k])] += weight[k] * amount
+                    total += weight[k] * amount
+            else:
+                for k in range(np.uint64(first[i]), np.uint64(first[i + 1])):
+                    total += weight[k] * split.pivots[i] * (x[i] - x[np.uint32(column[k])])
+        out[i] -= total
+    for i in range(len(x)):
+        if transposed:
+            size, length = size + abs(out[i]), length + abs(x[i])
+        else:
+            size, length = max(size, abs(out[i])), max(length, abs(x[i]))
+        rounding += 0 * out[i]  # Carries a NaN, which max would drop.
+    return size + rounding, 2 * EPSILON * length, length
+
+
+@kernel(fastmath={"reassoc", "contract"})
+def _apply(split: Split, transposed: bool, v: Floats, spare: Floats, out: Floats) -> None:
+    """The preconditioned matrix times v, at the cost of one product, by Eisenstat's trick."""
+    for i in range(len(v)):
+        spare[i] = v[i]
+    sweep(split.lower if transposed else split.upper, spare, transposed)
+    for i in range(len(v)):
+        out[i] = v[i] + (split.diagonal[i] - 2) * spare[i]
+    sweep(split.upper if transposed else split.lower, out, transposed)
+    for i in range(len(v)):
+        out[i] += spare[i]
+
+
+@kernel(fastmath={"reassoc", "contract"})
+def _dot(x: Floats, y: Floats) -> float:
+    total = 0.0
+    for i in range(len(x)):
+        total += x[i] * y[i]
+    return total
+
+
+@kernel(fastmath={"contract"})
+def _bicgstab(
+    split: Split,
+    r: Floats,
+    transposed: bool,
+    reduction: float,
+    attempt: int,
+    work: Floats,
+    x: Floats,
+) -> int:
+    """Add to x a correction that cuts the residual r by about `reduction`. Uses up r."""
+    y, p, v, t, shadow, spare = work[0], work[1], work[2], work[3], work[4], work[5]
+    size = len(x)
+    for i in range(size):
+        r[i] /= 1.0 if transposed else split.pivots[i]
+    sweep(split.upper if transposed else split.lower, r, transposed)
+    for i in range(size):
+        y[i], p[i] = 0.0, r[i]
+        # A dense, irregular shadow vector: the usual choice, r, breaks down on a sparse start.
+        mixed = ((i + 1) * (1_000_003 + 7_919 * attempt)) & 0xFFFFFF
+        shadow[i] = ((mixed * mixed) >> 12 & 0xFFFF) / 65536.0
+    squares, rho = _dot(r, r), _dot(shadow, r)
+    goal, steps = reduction**2 * squares, 0
+    while squares > goal and steps < STEPS_PER_ROUND:
+        steps += 1
+        _apply(split, transposed, p, spare, v)
+        alpha = rho / _dot(shadow, v)
+        if not abs(alpha) < np.inf:
+            break
+        for i in range(size):
+            y[i] += alpha * p[i]
+            r[i] -= alpha * v[i]
+        if _dot(r, r) <= goal:
+            break
+        _apply(split, transposed, r, spare, t)
+        omega = _dot(t, r) / _dot(t, t)
+        for i in range(size):
+            y[i] += omega * r[i]
+            r[i] -= omega * t[i]
+        squares, previous, rho = _dot(r, r), rho, _dot(shadow, r)
+        beta = rho / previous * alpha / omega
+        for i in range(size):
+            p[i] = r[i] + beta * (p[i] - omega * v[i])
+    sweep(split.lower if transposed else split.upper, y, transposed)
+    for i in range(size):
+        x[i] += y[i] / split.pivots[i] if transposed else y[i]
+    return steps

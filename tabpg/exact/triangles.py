@@ -1,0 +1,43 @@
+"""Sparse triangular matrices, which both elimination and the iterative solver work with."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tabpg.arrays import Floats
+from tabpg.exact.tables import row_product
+from tabpg.jit import kernel
+
+
+class Triangle(NamedTuple):
+    """A strictly lower or upper triangular matrix T, by rows."""
+
+    first: NDArray[np.int32]
+    column: NDArray[np.int32]
+    weight: Floats
+    lower: bool
+
+
+def empty_triangle(size: int, capacity: int, lower: bool) -> Triangle:
+    """Room that is never written to takes no memory."""
+    first = np.zeros(size + 1, np.int32)
+    return Triangle(first, np.empty(capacity, np.int32), np.empty(capacity), lower)
+
+
+@kernel(fastmath={"contract"})
+def sweep(triangle: Triangle, x: Floats, transposed: bool) -> None:
+    """Overwrite x with (I − T)⁻¹ x, or with (I − T)⁻ᵀ x."""
+    first, column, weight, lower = triangle
+    size = len(x)
+    origin, direction = (0, 1) if lower != transposed else (size - 1, -1)
+    if transposed:
+        for step in range(size):
+            i = np.uint32(origin + direction * step)
+            value = x[i]
+            for k in range(np.uint64(first[i]), np.uint64(first[i + 1])):
+                x[np.uint32(column[k])] += weight[k] * value
+    else:
+        for step in range(size):
+            i = np.uint32(origin + direction * step)
+            x[i] += row_product(first, column, weight, i, x)
