@@ -1,16 +1,22 @@
 """Models from Gymnasium environments that publish their table `P`."""
 
+import copy
 import warnings
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from tabpg.arrays import floats
 from tabpg.errors import ModelError, TabpgError
+from tabpg.formats.gym_env import TabularEnv, gymnasium
 from tabpg.models.layout import COMPASS, Layout
 from tabpg.models.mdp import MDP
 from tabpg.models.outcomes import Columns, check_size
+from tabpg.models.settings import DEFAULT_GAMMA_NOTE
 
+_STEPS_CHECKED = 1000
 _ACTION_NAMES = {
     "FrozenLakeEnv": ("left", "down", "right", "up"),
     "CliffWalkingEnv": ("up", "right", "down", "left"),
@@ -23,17 +29,8 @@ _HARMLESS = (
 )
 
 
-def import_gymnasium() -> Any:
-    try:
-        import gymnasium
-    except ImportError:
-        raise TabpgError("This needs Gymnasium. Run: pip install gymnasium") from None
-    return gymnasium
-
-
 def read_gym_id(identifier: str) -> MDP:
     """The model of a registered environment, such as "Taxi-v4"."""
-    gymnasium = import_gymnasium()
     if ":" in identifier:  # Gymnasium would import the module that is named before the colon.
         raise ModelError(
             f"gym:{identifier} names a module. Make the environment in Python, and load that."
@@ -52,6 +49,10 @@ def read_gym(env: Any) -> MDP:
     """The model of an environment. Its time limit becomes the horizon."""
     base = env.unwrapped
     name = base.spec.id if base.spec else type(base).__name__
+    horizon, notes = _wrappers(env, name)
+    if type(base) is TabularEnv:
+        shorter = horizon is not None and horizon < (base.mdp.horizon or np.inf)
+        return base.mdp.replace(horizon=horizon) if shorter else base.mdp
     if not hasattr(base, "P"):
         raise ModelError(
             f"{name} has no table P of its transitions. Describe its rules to tabpg.from_function."
@@ -60,11 +61,11 @@ def read_gym(env: Any) -> MDP:
         raise ModelError(
             f"{name} has fickle_passenger=True, which its table P leaves out. Turn it off."
         )
-    horizon, notes = _wrappers(env, name)
+    notes.append(DEFAULT_GAMMA_NOTE)
     start = getattr(base, "initial_state_distrib", None)
     if start is None:
         notes.append("start is uniform, as the environment has no initial_state_distrib.")
-    elif np.isnan(start).any():
+    elif np.isnan(floats(start, f"{name}: the start", ModelError, finite=False)).any():
         raise ModelError(f"{name} has no start state. Put an S on its map.")
     kinds = [kind.__name__ for kind in type(base).__mro__]
     actions = next((_ACTION_NAMES[kind] for kind in kinds if kind in _ACTION_NAMES), None)
@@ -72,12 +73,44 @@ def read_gym(env: Any) -> MDP:
     options: dict[str, Any] = {"name": name, "start": start, "horizon": horizon, "notes": notes}
     if actions and len(actions) == n_actions:
         options |= {"action_names": actions, "layout": _layout(base, kinds, actions)}
-    return MDP.from_columns(columns, n_states, n_actions, **options)
+    mdp = MDP.from_columns(columns, n_states, n_actions, **options)
+    if not type(base).step.__module__.startswith("gymnasium.envs.toy_text."):
+        _check_steps(base, mdp)
+    return mdp
+
+
+def _check_steps(base: Any, mdp: MDP) -> None:
+    """Step a copy of a user's own environment, whose `step` might not follow its table."""
+    first, _, next_state, reward, terminated, _ = mdp.outcomes
+    random = np.random.default_rng(0)
+    try:
+        env = copy.deepcopy(base)
+        env.render_mode = None
+        state, _ = env.reset(seed=0)
+    except (TypeError, NotImplementedError):
+        return  # It can't be copied, or is only a table.
+    for _ in range(_STEPS_CHECKED):
+        if not isinstance(state, Integral) or not 0 <= int(state) < mdp.n_states:
+            return  # Its observations are not the table's states.
+        if mdp.terminal[int(state)]:
+            return
+        action = int(random.choice(np.flatnonzero(mdp.available[int(state)])))
+        entered, paid, ended, truncated, _ = env.step(action)
+        pair = int(state) * mdp.n_actions + action
+        listed = slice(first[pair], first[pair + 1])
+        matches = (next_state[listed] == entered) & np.isclose(reward[listed], paid, rtol=1e-6)
+        agrees = (terminated[listed] == ended) | mdp.ends[next_state[listed]]
+        if truncated or not (matches & agrees).any():
+            step = f"next state {entered}, reward {paid}, terminated {ended}, truncated {truncated}"
+            raise ModelError(
+                f"{mdp.name} does not follow its table P: from state {state}, action {action} gave "
+                f"{step}. Put those rules into P, and any time limit into a TimeLimit wrapper."
+            )
+        state = env.reset()[0] if ended else entered
 
 
 def _wrappers(env: Any, name: str) -> tuple[int | None, list[str]]:
     """The tightest time limit, and notes. A wrapper that may change the process is refused."""
-    gymnasium = import_gymnasium()
     limits, notes = [], []
     while isinstance(env, gymnasium.Wrapper):
         wrapper = type(env).__name__

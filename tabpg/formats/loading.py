@@ -7,6 +7,7 @@ from typing import Any
 
 from tabpg.errors import ModelError, suggest
 from tabpg.formats.catalogue import problem_files
+from tabpg.models.lq import LQ
 from tabpg.models.mdp import MDP
 from tabpg.models.partial import with_memory
 from tabpg.models.settings import DEFAULT_GAMMA_NOTE
@@ -29,9 +30,9 @@ def load(source: Any, *, memory: int = 1, idoutcome: Any = None, **overrides: An
     if isinstance(source, str) and source.lower().startswith("gym:"):
         from tabpg.formats.gym_reader import read_gym_id
 
-        model = _with_default_gamma(read_gym_id(source[4:].strip()))
+        model = read_gym_id(source[4:].strip())
     elif isinstance(source, str | os.PathLike):
-        model = _from_file(_find(os.fsdecode(source)), idoutcome)
+        model = _from_file(_find(os.fsdecode(source)), idoutcome, overrides)
     else:
         model = _from_object(source)
     if overrides:
@@ -58,12 +59,13 @@ def _find(source: str) -> Path:
     raise ModelError(f"There is no problem named {source!r}. {suggest(source, known)}")
 
 
-def _from_file(path: Path, idoutcome: Any) -> Any:
+def _from_file(path: Path, idoutcome: Any, overrides: dict[str, Any]) -> Any:
+    """Takes `start` out of `overrides` for readers that may pair states with observations."""
     suffix = _suffix(path)
     if suffix == ".toml":
         from tabpg.formats.toml_reader import read_toml
 
-        return read_toml(path)
+        return read_toml(path, start=_take_start(overrides))
     if suffix == ".npz":
         from tabpg.formats.npz import read_npz
 
@@ -71,31 +73,31 @@ def _from_file(path: Path, idoutcome: Any) -> Any:
     if suffix in _CSV:
         from tabpg.formats.transition_csv import read_csv
 
-        return _with_default_gamma(read_csv(path, idoutcome=idoutcome)).replace(name=path.stem)
+        model = read_csv(path, idoutcome=idoutcome)
+        return model.replace(name=path.stem, notes=(*model.notes, DEFAULT_GAMMA_NOTE))
     from tabpg.formats.cassandra import read_cassandra
 
-    return read_cassandra(path).replace(name=path.stem)
+    return read_cassandra(path, start=_take_start(overrides)).replace(name=path.stem)
+
+
+def _take_start(overrides: dict[str, Any]) -> Any:
+    return None if overrides.get("start") is None else overrides.pop("start")
 
 
 def _from_object(source: Any) -> Any:
-    if isinstance(source, MDP):
+    if isinstance(source, MDP | LQ):
         return source
     gymnasium = sys.modules.get("gymnasium")  # No environment can exist before it is imported.
     if gymnasium and isinstance(source, gymnasium.Env):
         from tabpg.formats.gym_reader import read_gym
 
-        return _with_default_gamma(read_gym(source))
+        return read_gym(source)
     from tabpg.formats.foreign import from_object
-    from tabpg.models.lq import LQ
 
-    model = source if isinstance(source, LQ) else from_object(source)
+    model = from_object(source)
     if model is None:
         raise ModelError(
             f"Cannot load a {type(source).__name__}. Give a problem's name, a path, 'gym:ID' or "
             "one Gymnasium environment; for arrays, use tabpg.MDP(P, R)."
         )
     return model
-
-
-def _with_default_gamma(model: MDP) -> MDP:
-    return model.replace(notes=(*model.notes, DEFAULT_GAMMA_NOTE))

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +10,21 @@ import scipy.sparse as sp
 from msgspec import UNSET
 from msgspec.structs import asdict
 
-from tabpg.errors import ModelError, TooLargeError, suggest
+from tabpg.errors import ModelError, TabpgError, TooLargeError
 from tabpg.formats.toml_document import Document, Keys
-from tabpg.formats.toml_schema import Grid, Label, ModelFile, Outcome, Signal, SparseFeatures
+from tabpg.formats.toml_entries import Labels, read_probability
+from tabpg.formats.toml_schema import Grid, ModelFile, Outcome, Signal, SparseFeatures
 from tabpg.models import settings
 from tabpg.models.grids import cell_from, grid
-from tabpg.models.inputs import Names
 from tabpg.models.layout import Layout
+from tabpg.models.lq import LQ
 from tabpg.models.mdp import MDP
 from tabpg.models.outcomes import Columns, check_size, label
 from tabpg.models.partial import pomdp
 
 # A count costs a few characters to write, and memory in proportion to its value.
 MAX_TOML_COUNT = 10_000_000
+MAX_SIGNALS = 1_000_000
 _BODIES = ("outcomes", "grid", "lq")
 _UNUSED = {
     "outcomes": (),
@@ -35,8 +36,8 @@ _UNUSED = {
 }
 
 
-def read_toml(path: str | os.PathLike[str]) -> Any:
-    """The MDP or LQ in a file. docs/models.md describes the keys."""
+def read_toml(path: str | os.PathLike[str], *, start: Any = None) -> Any:
+    """The MDP or LQ in a file. `start` replaces the file's, in the file's own states."""
     document = Document(path)
     file = document.file
     bodies = [key for key in _BODIES if getattr(file, key) is not None]
@@ -51,50 +52,15 @@ def read_toml(path: str | os.PathLike[str]) -> Any:
             where = "Move it into [lq]." if key == "start" else "Remove it."
             raise document.error((key,), f"{key} has no meaning beside [{bodies[0]}]. {where}")
     name = Path(path).stem if file.name is None else file.name
+    model: Any
     if file.lq is not None:
-        return _linear_quadratic(document, name)
-    if file.grid is not None:
-        model = _grid(document, file.grid)
+        model = _linear_quadratic(document, name)
     else:
-        model = _listed(document, file.outcomes or [])
-    model = _configured(document, model.replace(name=name, notes=(*file.notes, *model.notes)))
+        model = _grid(document, file.grid) if file.grid else _listed(document, file.outcomes or [])
+        model = _configured(document, model.replace(name=name, notes=(*file.notes, *model.notes)))
+    if start is not None:
+        model = model.replace(start=start)
     return model if file.signals is None else _with_signals(document, model, file.signals)
-
-
-class _Labels:
-    """The states, the actions or the observations: those declared, or else those that are used."""
-
-    def __init__(self, document: Document, kind: str, declared: Any, used: Iterable[Label]) -> None:
-        self.document, self.kind = document, kind
-        self.names: Names = None
-        if declared is None:
-            labels = list(dict.fromkeys(used))
-            numbers = [each for each in labels if isinstance(each, int)]
-            self.numbered = len(numbers) == len(labels)
-            declared = (
-                max(numbers, default=0) + 1 if self.numbered else dict.fromkeys(map(str, labels))
-            )
-        else:
-            self.numbered = True
-        with document.at(f"{kind}s"):
-            if not isinstance(declared, int):
-                self.names = settings.names(declared, None, f"{kind}s")
-        self.count: int = declared if self.names is None else len(self.names)
-        self.indices = {name: index for index, name in enumerate(self.names or ())}
-
-    def index(self, given: Label, *keys: str | int) -> int:
-        named = self.indices.get(str(given))
-        if named is None and self.numbered and re.fullmatch(r"\d{1,18}", str(given)):
-            if int(given) < self.count and not (self.names and isinstance(given, str)):
-                return int(given)
-        elif named is not None:
-            return named
-        hint = suggest(str(given), self.names) if self.names else f"Use 0 to {self.count - 1}."
-        raise self.document.error(keys, f"the {self.kind} {given!r} is unknown. {hint}")
-
-    def matching(self, given: Label, *keys: str | int) -> Iterable[int]:
-        every = given == "*" and "*" not in self.indices
-        return range(self.count) if every else [self.index(given, *keys)]
 
 
 def _listed(document: Document, rows: list[Outcome]) -> MDP:
@@ -103,8 +69,8 @@ def _listed(document: Document, rows: list[Outcome]) -> MDP:
         raise document.error(("outcomes",), "outcomes is empty. Give at least one.")
     ends = file.terminal if isinstance(file.terminal, list) else [file.terminal]
     used = [*(row.state for row in rows), *(row.next_state for row in rows)]
-    states = _Labels(document, "state", file.states, used)
-    actions = _Labels(document, "action", file.actions, (row.action for row in rows))
+    states = Labels(document, "state", file.states, used)
+    actions = Labels(document, "action", file.actions, (row.action for row in rows))
     with document.at("outcomes" if file.states is None else "states"):
         check_size(states.count, actions.count)
         _check_count(states.count * actions.count, "state-action pairs")
@@ -113,7 +79,7 @@ def _listed(document: Document, rows: list[Outcome]) -> MDP:
             states.index(row.state, "outcomes", n),
             actions.index(row.action, "outcomes", n),
             states.index(row.next_state, "outcomes", n),
-            _probability(document, row.probability, "outcomes", n),
+            read_probability(document, row.probability, "outcomes", n),
             *(row.reward, row.terminated, row.noise),
         )
         for n, row in enumerate(rows)
@@ -150,7 +116,9 @@ def _listed(document: Document, rows: list[Outcome]) -> MDP:
 def _grid(document: Document, table: Grid) -> MDP:
     file = document.file
     if file.terminal != []:
-        raise document.error(("terminal",), "a grid marks its terminal cells in the legend.")
+        raise document.error(
+            ("terminal",), "a grid has no list of terminal states. Use its legend."
+        )
     legend = {
         symbol: {key.lower(): value for key, value in keys.items()}
         for symbol, keys in table.legend.items()
@@ -161,27 +129,26 @@ def _grid(document: Document, table: Grid) -> MDP:
                 raise ModelError(f"legend[{symbol!r}] gives a key twice. Keep one.")
             cell_from(symbol, keys)
     options = asdict(table) | {"legend": legend}
-    options["slip"] = _probability(document, table.slip, "grid", "slip")
+    options["slip"] = read_probability(document, table.slip, "grid", "slip")
     if file.actions is not None:
         options["actions"] = file.actions
     drawing = options.pop("map")
     try:
         return grid(drawing, **options)
-    except ModelError as error:
-        raise _grid_error(document, drawing, str(error)) from None
+    except TabpgError as error:
+        raise type(error)(f"{_grid_place(document, drawing, str(error))}: {error}") from None
 
 
-def _grid_error(document: Document, drawing: str | list[str], message: str) -> ModelError:
+def _grid_place(document: Document, drawing: str | list[str], message: str) -> str:
     """`grid` opens each error with the name of the argument, or the row of the map, at fault."""
     first, second, *_ = message.split()
     if first != "Row":
-        keys = ("actions",) if first == "actions" else ("grid", first)
-        return document.error(keys, message)
+        return document.place(*([first] if first == "actions" else ["grid", first]))
     lines = drawing.splitlines() if isinstance(drawing, str) else drawing
     entry = [n for n, line in enumerate(lines) if line.strip()][int(second)]
     if isinstance(drawing, list):
-        return document.error(("grid", "map", entry), message)
-    return ModelError(f"{document.place_in_text(entry, 'grid', 'map')}: {message}")
+        return document.place("grid", "map", entry)
+    return document.place_in_text(entry, "grid", "map")
 
 
 def _configured(document: Document, model: MDP) -> MDP:
@@ -213,20 +180,20 @@ def _configured(document: Document, model: MDP) -> MDP:
 def _start(document: Document, model: MDP) -> Any:
     start = document.file.start
     if isinstance(start, list):
-        return [_probability(document, each, "start", n) for n, each in enumerate(start)]
-    states = _Labels(document, "state", model.state_names or model.n_states, ())
+        return [read_probability(document, each, "start", n) for n, each in enumerate(start)]
+    states = Labels(document, "state", model.state_names or model.n_states, ())
     chances = start if isinstance(start, dict) else {start: 1.0}
     vector = np.zeros(model.n_states)
     for state, chance in chances.items():
         keys = ("start", str(state))
-        vector[states.index(state, *keys)] += _probability(document, chance, *keys)
+        vector[states.index(state, *keys)] += read_probability(document, chance, *keys)
     return vector
 
 
 def _seen(document: Document, model: MDP) -> dict[str, Any]:
     file = document.file
     given = range(model.n_states) if file.observation is None else file.observation
-    seen = _Labels(document, "observation", file.observations, given)
+    seen = Labels(document, "observation", file.observations, given)
     indices = list(given)
     if file.observation is not None:
         indices = [seen.index(each, "observation", n) for n, each in enumerate(given)]
@@ -254,21 +221,24 @@ def _with_signals(document: Document, model: MDP, rows: list[Signal]) -> MDP:
     for key in ("observation", "features"):
         if getattr(file, key) is not None:
             raise document.error((key,), f"{key} has no meaning beside signals. Remove one.")
-    states = _Labels(document, "state", model.state_names or model.n_states, ())
-    actions = _Labels(document, "action", model.action_names or model.n_actions, ())
-    seen = _Labels(document, "observation", file.observations, (row.observation for row in rows))
+    states = Labels(document, "state", model.state_names or model.n_states, ())
+    actions = Labels(document, "action", model.action_names or model.n_actions, ())
+    seen = Labels(document, "observation", file.observations, (row.observation for row in rows))
     cells: list[tuple[int, int, float]] = []
     written: dict[tuple[int, int], Keys] = {}
     for n, row in enumerate(rows):
         keys = ("signals", n)
         observation = seen.index(row.observation, *keys)
-        chance = _probability(document, row.probability, *keys)
-        for action in actions.matching(row.action, *keys):
-            for state in states.matching(row.next_state, *keys):
+        chance = read_probability(document, row.probability, *keys)
+        taken, entered = actions.matching(row.action, *keys), states.matching(row.next_state, *keys)
+        if len(cells) + len(taken) * len(entered) > MAX_SIGNALS:
+            raise document.error(
+                keys, f"signals has over {MAX_SIGNALS:,} entries. Use tabpg.pomdp."
+            )
+        for action in taken:
+            for state in entered:
                 cells.append((action * model.n_states + state, observation, chance))
                 written.setdefault((action, state), keys)
-        if len(cells) > MAX_TOML_COUNT // 10:
-            raise document.error(keys, "signals has over a million entries. Use tabpg.pomdp.")
     with document.at("signals"):
         if not cells:
             raise ModelError("signals is empty. Give some, or remove it.")
@@ -283,15 +253,6 @@ def _with_signals(document: Document, model: MDP, rows: list[Signal]) -> MDP:
         )
 
 
-def _probability(document: Document, value: float | str, *keys: str | int) -> float:
-    if not isinstance(value, str):
-        return value
-    ratio = re.fullmatch(r" *(\d+\.?\d*) *(?:/ *(\d+\.?\d*) *)?", value)
-    if not ratio or not float(ratio[2] or 1):
-        raise document.error(keys, f'{value!r} is no probability. Write 0.25 or "1/4".')
-    return float(ratio[1]) / float(ratio[2] or 1)
-
-
 def _check_count(count: int, what: str) -> None:
     if count < 1:
         raise ModelError(f"the model has {count} {what}. Give at least one.")
@@ -301,14 +262,16 @@ def _check_count(count: int, what: str) -> None:
         )
 
 
-def _linear_quadratic(document: Document, name: str) -> Any:
-    from tabpg.models.lq import LQ
-
+def _linear_quadratic(document: Document, name: str) -> LQ:
     file = document.file
-    with document.at("lq"):
-        model = LQ(**asdict(file.lq), name=name)
-    for key in ("gamma", "horizon"):
-        if getattr(file, key) not in (UNSET, None):
-            with document.at(key):
-                model = model.replace(**{key: getattr(file, key)})
-    return model
+    options: dict[str, Any] = {"name": name, "notes": file.notes, "horizon": file.horizon}
+    if file.gamma is UNSET:
+        options["notes"] = [*file.notes, "gamma is 0.95 by default, as the source gives none."]
+    else:
+        options["gamma"] = file.gamma
+    try:
+        return LQ(**asdict(file.lq), **options)
+    except TabpgError as error:
+        key = re.split(r"\W", str(error))[0]  # Each of LQ's errors opens with the key at fault.
+        with document.at(*([key] if key in options else ["lq", key])):
+            raise

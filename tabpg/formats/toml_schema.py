@@ -63,15 +63,17 @@ class LinearQuadratic(Struct):
 
 
 class Value(Struct):
-    """A known result: an attribute of what `solve` or `optimal` returns, or a named quantity."""
+    """A known result: an attribute of what `solve`, `optimal` or `moments` returns."""
 
     quantity: str
     value: Any
     label: Literal["published", "as quoted", "regression"]
     policy: str | dict[str, Any] = "default"
     settings: dict[str, Any] = {}
-    at: Label | list[Label] | None = None
-    parameters: dict[str, Any] = {}
+    estimator: str | None = None
+    beta: float | None = None
+    at: Label | None = None
+    norm: bool = False
     tolerance: float | None = None
     note: str = ""
 

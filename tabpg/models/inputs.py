@@ -16,14 +16,24 @@ Names = tuple[str, ...] | None
 
 def columns_from_arrays(P: Any, R: Any, noise: Any) -> tuple[Columns, int, int]:
     """Columns, and the counts of states and actions. Sparse input is never made dense."""
+    if isinstance(P, list | tuple) and any(sp.issparse(part) for part in P):
+        raise ModelError(
+            "P is a list of sparse matrices. For one matrix per action, use tabpg.from_mdptoolbox."
+        )
     if not sp.issparse(P):
         P = floats(P, "P", ModelError, finite=False)
     n_states, n_actions = _counts(P.shape, sp.issparse(P))
     check_size(n_states, n_actions)
     matrix = sp.csr_array(P.reshape(n_states * n_actions, n_states))
+    if not matrix.data.all():
+        matrix = matrix.copy()
+        matrix.eliminate_zeros()
+    check_size(n_states, n_actions, matrix.nnz)
     counts = np.diff(matrix.indptr)
     pair = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-    next_state, probability = matrix.indices, floats(matrix.data, "P", ModelError, finite=False)
+    next_state, probability = matrix.indices, matrix.data
+    if probability.dtype != np.float64:
+        probability = floats(probability, "P", ModelError, finite=False)
     # An empty row gets an outcome of probability 0, so that it is refused unless R rules it out.
     empty = np.flatnonzero(counts == 0).astype(np.int32)
     if len(empty):
@@ -34,14 +44,20 @@ def columns_from_arrays(P: Any, R: Any, noise: Any) -> tuple[Columns, int, int]:
 
     def per_outcome(table: Any, what: str) -> Floats:
         if sp.issparse(table) and table.shape == matrix.shape:
-            return np.asarray(sp.csr_array(table)[pair, next_state], np.float64)
-        table = floats(table, what, ModelError, finite=False)
+            return floats(sp.csr_array(table)[pair, next_state], what, ModelError, finite=False)
+        if sp.issparse(table) and table.shape == (n_states, n_actions, n_states):
+            return per_outcome(table.reshape(matrix.shape), what)
+        if not sp.issparse(table):
+            table = floats(table, what, ModelError, finite=False)
         if table.shape != (n_states, n_actions, n_states)[: table.ndim]:
             raise ModelError(
                 f"{what} has shape {table.shape}, but P has {n_states} states and {n_actions} "
                 f"actions. Use ({n_states},), ({n_states}, {n_actions}) or "
                 f"({n_states}, {n_actions}, {n_states})."
             )
+        table = (
+            floats(table.toarray(), what, ModelError, finite=False) if sp.issparse(table) else table
+        )
         return np.broadcast_to(table[(state, action, next_state)[: table.ndim]], pair.shape)
 
     reward = per_outcome(R, "R")
@@ -71,9 +87,15 @@ def columns_from_rows(
     States and actions are indices or labels. Labels are numbered in order of first appearance,
     unless names are given.
     """
+    if not np.iterable(rows):
+        raise ModelError(f"outcomes is {rows!r}; it must be a list of rows.")
     table = []
     for number, row in enumerate(rows):
-        if not isinstance(row, Sequence | np.ndarray) or not 5 <= len(row) <= 7:
+        if (
+            not isinstance(row, Sequence | np.ndarray)
+            or not np.iterable(row)
+            or not 5 <= len(row) <= 7
+        ):
             raise ModelError(
                 f"Outcome {number} is {row!r}; it must be (state, action, next_state, "
                 "probability, reward), optionally followed by terminated and noise."

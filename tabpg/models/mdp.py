@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import numpy as np
 import scipy.sparse as sp
 
-from tabpg.arrays import Flags, Floats, Integers, frozen
+from tabpg.arrays import Flags, Floats, Integers, flag, frozen
 from tabpg.display import Printable, Summary
 from tabpg.errors import ModelError, suggest
 from tabpg.models import settings
@@ -121,7 +121,11 @@ class MDP(Printable):
 
         `average=True` lifts the horizon, and a `gamma` or a `horizon` ends average reward.
         """
-        if changes.get("average"):
+        for key in changes.keys() & {"terminal", "noise"}:
+            raise ModelError(
+                f"{key} is part of a model's outcomes. Build a new model to change it."
+            )
+        if flag(changes.get("average", False), "average", ModelError):
             changes.setdefault("horizon", None)
         elif "gamma" in changes or changes.get("horizon") is not None:
             changes.setdefault("average", False)
@@ -131,6 +135,7 @@ class MDP(Printable):
         changes.setdefault("notes", [n for n in self.notes if n.partition(" ")[0] not in stale])
         model = type(self).__new__(type(self))
         vars(model).update({key: vars(self)[key] for key in _OF_OUTCOMES if key in vars(self)})
+        vars(model).update({key: vars(self)[key] for key in (*_NAME_KEYS, "layout")})
         model._configure(self.options | changes)
         return model
 
@@ -162,19 +167,26 @@ class MDP(Printable):
         outcomes, notes = gather(columns, mask, n_actions, *(options[key] for key in _NAME_KEYS))
         if not len(outcomes.probability):
             raise ModelError("Every state is terminal. At least one must have an action.")
-        vars(self).update(outcomes=outcomes, n_states=n_states, n_actions=n_actions)
-        self._configure(_DEFAULTS | options | {"notes": (*options.get("notes", ()), *notes)})
+        vars(self).update(outcomes=outcomes, n_states=n_states, n_actions=n_actions, layout=None)
+        vars(self).update({key: options[key] for key in _NAME_KEYS})
+        self._configure(_DEFAULTS | options | {"notes": (*_lines(options.get("notes")), *notes)})
 
     def _configure(self, options: dict[str, Any]) -> None:
+        """Check and store every setting. Names and a layout that are already stored pass."""
         for key in options.keys() - _DEFAULTS.keys():
             raise ModelError(f"A model has no setting {key!r}. {suggest(key, _DEFAULTS)}")
         options["gamma"], options["horizon"], options["average"] = settings.objective(
             options["gamma"], options["horizon"], options["average"]
         )
         for key, count in zip(_NAME_KEYS, (self.n_states, self.n_actions), strict=True):
-            options[key] = settings.names(options[key], count, key)
+            if options[key] is not getattr(self, key):
+                options[key] = settings.names(options[key], count, key)
+        if (layout := options["layout"]) is not None and layout is not self.layout:
+            if not isinstance(layout, Layout):
+                raise ModelError(f"layout is a {type(layout).__name__}. For a map, use tabpg.grid.")
+            layout.check(self.n_states, self.n_actions)
         states = options["state_names"]
-        options["start"] = settings.start_distribution(options["start"], self.terminal, states)
+        options["start"], notes = settings.start_with_notes(options["start"], self.terminal, states)
         seen = settings.observation_indices(options["observation"], self.n_states)
         given = settings.names(options["observation_names"], None, "observation_names")
         count = max(int(seen.max()) + 1, len(given or ()))
@@ -183,7 +195,7 @@ class MDP(Printable):
         if options["features"] is not None:
             options["features"] = settings.feature_table(options["features"], ModelError)
             settings.check_feature_shape(options["features"], offered.shape, ModelError)
-        options.update(name=str(options["name"]), notes=tuple(options["notes"]))
+        options.update(name=str(options["name"]), notes=(*_lines(options["notes"]), *notes))
         vars(self).update(options, observation=seen, n_observations=count, offered=offered)
 
     @cached_property
@@ -220,7 +232,7 @@ class MDP(Printable):
 
     @cached_property
     def transitions(self) -> sp.csr_array:
-        """(S*A, S): the probability of going on in each state. A row lacks what ends the episode."""
+        """(S*A, S): the probability of going on in each state. A row lacks what ends episodes."""
         first, probability, next_state, *_ = self.outcomes
         going = ~self.stops
         starts = np.concatenate([[0], np.cumsum(going)])[first].astype(np.int32)
@@ -283,6 +295,7 @@ class MDP(Printable):
         features = self.features
         if isinstance(features, sp.csr_array):
             tables = [features.data, features.indices.astype(int), features.indptr.astype(int)]
+            tables.append(np.array(features.shape, int))
         else:
             tables = [] if features is None else [features]
         arrays = [*self.outcomes, self.start, self.observation, *tables]
@@ -295,9 +308,11 @@ class MDP(Printable):
 
     def summary(self) -> Summary:
         rewards = self.outcomes.reward
+        actions = self.action_names or ()
+        listed = ", ".join(actions) if 0 < len(actions) <= 12 else f"{self.n_actions:,}"
         rows = [
             ("states", f"{self.n_states:,}, of which {self.ends.sum():,} end the episode"),
-            ("actions", ", ".join(self.action_names[:12]) if self.action_names else self.n_actions),
+            ("actions", listed),
             ("observations", "the state" if self.fully_observed else f"{self.n_observations:,}"),
             ("outcomes", f"{len(rewards):,}"),
             ("rewards", f"{rewards.min():g} to {rewards.max():g}"),
@@ -325,6 +340,26 @@ class MDP(Printable):
 
     def __setattr__(self, key: str, value: Any) -> NoReturn:
         raise AttributeError(f"A model is immutable. Use mdp.replace({key}=...).")
+
+    def __delattr__(self, key: str) -> NoReturn:
+        self.__setattr__(key, None)
+
+    def __getstate__(self) -> tuple[Outcomes, int, int, dict[str, Any]]:
+        """Derived tables stay behind, as they are larger than the model and quick to rebuild."""
+        return self.outcomes, self.n_states, self.n_actions, self.options
+
+    def __setstate__(self, state: tuple[Outcomes, int, int, dict[str, Any]]) -> None:
+        """Pickle makes arrays writable, for which every kernel would compile again."""
+        arrays, n_states, n_actions, options = state
+        outcomes = Outcomes(*(frozen(array, array.dtype) for array in arrays))
+        vars(self).update(options, outcomes=outcomes, n_states=n_states, n_actions=n_actions)
+        self._configure(dict(options))
+
+
+def _lines(notes: Any) -> tuple[str, ...]:
+    if notes is None:
+        return ()
+    return tuple(map(str, notes if np.iterable(notes) and not isinstance(notes, str) else [notes]))
 
 
 _NAME_KEYS = ("state_names", "action_names")

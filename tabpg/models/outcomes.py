@@ -88,7 +88,9 @@ def gather(
     pair = state * n_actions + rows.indices("action", n_actions)
     next_state = rows.indices("next_state", n_states)
     probability, reward, noise = map(rows.numbers, ("probability", "reward", "noise"))
-    terminated = rows.numbers("terminated")
+    terminated = rows.numbers("terminated", None)
+    if terminated.dtype != bool:
+        terminated = rows.numbers("terminated")
     rows.require((terminated == 0) | (terminated == 1), "terminated", "be true or false")
 
     removed = np.repeat(terminal, n_actions)
@@ -96,11 +98,13 @@ def gather(
     ignored = removed[pair]
     rows.require(ignored | (probability >= 0), "probability", "be a number from 0 to 1")
     kept = ~ignored & (probability > 0)
-    rows.require(~kept | (abs(reward) <= MAX_REWARD), "reward", f"lie within ±{MAX_REWARD:g}")
+    bounded = (reward >= -MAX_REWARD) & (reward <= MAX_REWARD)
+    rows.require(~kept | bounded, "reward", f"be a number within ±{MAX_REWARD:g}")
     rows.require(~kept | ((noise >= 0) & (noise <= MAX_REWARD)), "noise", "be finite, 0 or more")
 
     totals = np.bincount(pair, probability, n_states * n_actions)
-    gaps = np.where(removed | (np.bincount(pair, minlength=len(totals)) == 0), 0, abs(totals - 1))
+    counts = np.bincount(pair, minlength=len(totals))
+    gaps = np.where(removed | (counts == 0), 0, abs(totals - 1))
     if gaps.max() > SUM_TOLERANCE * (1 + 1e-9):
         row = int(np.argmax(gaps[pair] > SUM_TOLERANCE * (1 + 1e-9)))
         raise rows.error(
@@ -109,12 +113,26 @@ def gather(
             "Correct them, or add the missing outcome.",
         )
 
-    order: Any = slice(None) if kept.all() else np.flatnonzero(kept)
-    if (np.diff(pair[order]) < 0).any():
-        order = np.arange(len(pair))[order][np.argsort(pair[order], kind="stable")]
-    pair, next_state, noise = pair[order], next_state[order], noise[order]
-    counts = np.bincount(pair, minlength=len(totals))
-    divisors = np.where(gaps > ROUNDING * np.maximum(counts / 16, 1), totals, 1.0)
+    order: Any = slice(None)
+    if not kept.all():
+        order = np.flatnonzero(kept)
+        pair = pair[order]
+        counts = np.bincount(pair, minlength=len(totals))
+    if (pair[1:] < pair[:-1]).any():
+        ranks = np.argsort(pair, kind="stable")
+        order = ranks if isinstance(order, slice) else order[ranks]
+    del pair, state, ignored, kept, bounded
+
+    def own(column: NDArray[Any], dtype: Any) -> NDArray[Any]:
+        """A private, sorted array, copied once: these are most of a large model's memory."""
+        return column[order].astype(dtype, copy=isinstance(order, slice))
+
+    probability, reward = own(probability, np.float64), own(reward, np.float64)
+    next_state, spread = own(next_state, np.int32), noise[order] if noise.any() else noise
+    reward += 0.0  # Turns −0 into 0, so that equal models have equal bits.
+    uneven = gaps > ROUNDING * np.maximum(counts / 16, 1)
+    if uneven.any():
+        probability /= np.repeat(np.where(uneven, totals, 1.0), counts)
     stuck = ~counts.reshape(n_states, n_actions).any(axis=1) & ~terminal
     if (barred := stuck & removed.reshape(n_states, n_actions).any(axis=1)).any():
         raise ModelError(
@@ -123,11 +141,11 @@ def gather(
         )
     outcomes = Outcomes(
         first=frozen(np.concatenate([[0], np.cumsum(counts)]), np.int64),
-        probability=frozen(probability[order] / divisors[pair]),
-        next_state=frozen(next_state.astype(np.int32), np.int32),
-        reward=frozen(np.array(reward[order])),
-        terminated=frozen((terminated[order] != 0) | (terminal | stuck)[next_state], bool),
-        noise=frozen(np.array(noise) if noise.any() else np.empty(0)),
+        probability=frozen(probability),
+        next_state=frozen(next_state, np.int32),
+        reward=frozen(reward),
+        terminated=frozen((terminated != 0)[order] | (terminal | stuck)[next_state], bool),
+        noise=frozen(spread + 0.0 if spread.any() else np.empty(0)),
     )
     notes = []
     if gaps.max() > 1e-12:

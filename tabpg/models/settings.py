@@ -1,7 +1,7 @@
 """Validation of everything in a model other than its outcomes."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from tabpg.arrays import Flags, Floats, Integers, flag, floats, fraction, frozen, whole
 from tabpg.errors import ModelError, TabpgError, suggest
 from tabpg.models.inputs import Names
-from tabpg.models.outcomes import ROUNDING, SUM_TOLERANCE, label
+from tabpg.models.outcomes import MAX_REWARD, ROUNDING, SUM_TOLERANCE, label
 
 Features = Floats | sp.csr_array
 DEFAULT_GAMMA_NOTE = "gamma is 0.99 by default, as the source gives none."
@@ -37,7 +37,7 @@ def describe_objective(gamma: float, horizon: int | None, average: bool) -> str:
 def names(given: Iterable[Any] | None, count: int | None, what: str) -> Names:
     if given is None:
         return None
-    if isinstance(given, str) or not isinstance(given, Iterable):
+    if isinstance(given, str | set | frozenset) or not np.iterable(given):
         raise ModelError(f"{what} is {given!r}; it must be a list of names.")
     texts = tuple(map(str, given))
     if count is not None and len(texts) != count:
@@ -49,50 +49,111 @@ def names(given: Iterable[Any] | None, count: int | None, what: str) -> Names:
 
 def state_index(state: Any, n_states: int, state_names: Names, what: str) -> int:
     """The index of a state that is given by its index or its name."""
-    if isinstance(state, str) and state_names:
-        if state in state_names:
-            return state_names.index(state)
-        raise ModelError(f"{what} names the unknown state {state!r}. {suggest(state, state_names)}")
-    if isinstance(state, Integral) and not isinstance(state, bool) and 0 <= int(state) < n_states:
-        return int(state)
-    raise ModelError(f"{what} has {state!r}; a state is an index from 0 to {n_states - 1}.")
+    return state_indices([state], n_states, state_names, what)[0]
+
+
+def state_indices(states: Iterable[Any], n_states: int, state_names: Names, what: str) -> list[int]:
+    """The indices of states that are given by index or by name. A tuple stands for its text."""
+    index_of: dict[str, int] = {}
+    indices = []
+    for state in states:
+        if isinstance(state, str | tuple) and state_names:
+            index_of = index_of or {name: index for index, name in enumerate(state_names)}
+            index = next((index_of[name] for name in _spellings(state) if name in index_of), None)
+            if index is None:
+                hint = suggest(str(state), state_names[:10_000])
+                raise ModelError(f"{what} names the unknown state {state!r}. {hint}")
+            indices.append(index)
+        elif (
+            isinstance(state, Integral)
+            and not isinstance(state, bool)
+            and 0 <= int(state) < n_states
+        ):
+            indices.append(int(state))
+        else:
+            raise ModelError(f"{what} has {state!r}; a state is an index from 0 to {n_states - 1}.")
+    return indices
+
+
+def _spellings(state: str | tuple[Any, ...]) -> list[str]:
+    return [state] if isinstance(state, str) else [str(state), str(state).replace(" ", "")]
+
+
+def _is_one_state(given: Any, state_names: Names) -> bool:
+    if isinstance(given, tuple) and state_names:
+        return any(name in state_names for name in _spellings(given))
+    return isinstance(given, str | Integral)
 
 
 def terminal_mask(terminal: Any, n_states: int, state_names: Names) -> Flags:
     """From one state, several states or a boolean per state."""
-    if isinstance(terminal, str | Integral):
+    if (
+        isinstance(terminal, np.ndarray)
+        and terminal.dtype == bool
+        and terminal.shape == (n_states,)
+    ):
+        return terminal.copy()
+    if terminal is None or (isinstance(terminal, tuple) and not terminal):
+        return np.zeros(n_states, bool)
+    if _is_one_state(terminal, state_names):
         terminal = [terminal]
-    if not isinstance(terminal, Iterable):
+    if isinstance(terminal, Mapping) or not np.iterable(terminal):
         raise ModelError(f"terminal is {terminal!r}; it must be a list of states.")
-    states = terminal if isinstance(terminal, np.ndarray) else list(terminal)
-    if len(states) == n_states and np.asarray(states).dtype == bool:
+    states = list(terminal)
+    if states and all(isinstance(state, bool | np.bool_) for state in states):
+        if len(states) != n_states:
+            raise ModelError(
+                f"terminal has {len(states)} flags; give one for each of {n_states} states."
+            )
         return np.array(states, bool)
+    indices = state_indices(states, n_states, state_names, "terminal")
+    if len(set(indices)) < len(indices) == n_states and max(indices) <= 1:
+        raise ModelError(
+            "terminal has a 0 or 1 for each state, which could be flags or indices. Use booleans, "
+            "or list each terminal state once."
+        )
     mask = np.zeros(n_states, bool)
-    mask[[state_index(state, n_states, state_names, "terminal") for state in states]] = True
+    mask[indices] = True
     return mask
 
 
 def start_distribution(start: Any, terminal: Flags, state_names: Names) -> Floats:
     """From one state, a probability per state, a mapping of states to probabilities, or None."""
+    return start_with_notes(start, terminal, state_names)[0]
+
+
+def start_with_notes(start: Any, terminal: Flags, state_names: Names) -> tuple[Floats, list[str]]:
+    """`start_distribution`, and a note if it had to be renormalised."""
     n_states = len(terminal)
     if start is None:
-        return frozen(~terminal / (~terminal).sum())
-    if isinstance(start, str | Integral):
+        return frozen(~terminal / (~terminal).sum()), []
+    if isinstance(start, np.ndarray) and not start.ndim:
+        start = start.item()
+    if _is_one_state(start, state_names):
         start = {start: 1.0}
-    if isinstance(start, dict):
-        states = [state_index(state, n_states, state_names, "start") for state in start]
-        start = np.bincount(states, floats(list(start.values()), "start", ModelError), n_states)
+    if isinstance(start, Mapping):
+        states = np.array(state_indices(start, n_states, state_names, "start"), int)
+        chances = floats(list(start.values()), "start", ModelError)
+        if chances.shape != states.shape:
+            raise ModelError("start must map each state to one probability.")
+        start = np.bincount(states, chances, n_states)
     vector = floats(start, "start", ModelError)
     if vector.shape != (n_states,):
         raise ModelError(
             f"start has shape {vector.shape}; give one state, or {n_states} probabilities."
         )
-    if vector.min() < 0:
-        state = label(state_names, int(vector.argmin()))
-        raise ModelError(f"start gives state {state} the probability {vector.min():g}; use 0 to 1.")
-    if abs(vector.sum() - 1) > SUM_TOLERANCE:
-        raise ModelError(f"start sums to {vector.sum():.10g}, not 1. Divide it by its sum.")
-    return vector if abs(vector.sum() - 1) <= ROUNDING else frozen(vector / vector.sum())
+    if vector.min() < 0 or vector.max() > MAX_REWARD:
+        state = int(vector.argmin() if vector.min() < 0 else vector.argmax())
+        raise ModelError(
+            f"start gives state {label(state_names, state)} the probability {vector[state]:g}; "
+            "use 0 to 1."
+        )
+    total = vector.sum()
+    gap = abs(total - 1)
+    if gap > SUM_TOLERANCE * (1 + 1e-9):
+        raise ModelError(f"start sums to {total:.10g}, not 1. Divide it by its sum.")
+    notes = [f"start was renormalised; its sum was off by {gap:.2g}."] if gap > 1e-12 else []
+    return frozen(vector / (total if gap > ROUNDING else 1) + 0.0), notes
 
 
 def observation_indices(observation: Any, n_states: int) -> Integers:
@@ -136,8 +197,11 @@ def feature_table(features: Any, error: type[TabpgError]) -> Features:
         if table.ndim != 3 or not table.size:
             raise error(f"features has shape {table.shape}; it must be (observations, A, d).")
         return table
+    if not features.shape[-1]:
+        raise error(f"features has shape {features.shape}; it needs at least one column.")
     matrix = sp.csr_array(features.reshape(-1, features.shape[-1]), copy=True)
     matrix.sum_duplicates()
+    matrix.eliminate_zeros()
     matrix.data = floats(matrix.data, "features.data", error)
     return matrix
 

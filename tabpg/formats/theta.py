@@ -1,0 +1,121 @@
+"""A policy's parameters, from the files that NumPy and `tabpg train` write."""
+
+import json
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tabpg.arrays import Floats, floats
+from tabpg.errors import ModelError, PolicyError
+from tabpg.formats.array_files import read_arrays, read_npy
+from tabpg.formats.text import read_text
+
+Shape = tuple[int, ...]
+
+
+def read_theta(path: str | os.PathLike[str], shape: Shape | None = None, *others: Shape) -> Floats:
+    """The array in an .npy, .npz, .json or text file. "FILE:3" picks seed 3 of several.
+
+    An .npz file or a JSON object holds it under "theta". Given the `shape` that a policy needs, and
+    any `others` that would also do, a flat list is reshaped and a lone seed's axis is dropped.
+    """
+    name, index = os.fspath(path), None
+    if (picked := re.fullmatch(r"(.+):(-?[0-9]{1,18})", name)) and not os.path.exists(name):
+        name, index = picked[1], int(picked[2])
+    try:
+        value, per_seed = _read(os.path.expanduser(name))
+    except ModelError as error:
+        raise PolicyError(str(error).replace("a model file", "a file")) from None
+    theta = floats(value, f"{name}: theta", PolicyError)
+    if index is not None:
+        count = len(theta) if theta.ndim > 1 else 0
+        if not -count <= index < count:
+            remedy = f"Use {name}:0 to {name}:{count - 1}." if count else f"Use plain {name}."
+            raise PolicyError(f"{name} has no seed {index}. {remedy}")
+        theta, per_seed = theta[index], False
+    return theta if shape is None else _fitted(theta, [tuple(shape), *others], name, per_seed)
+
+
+def _fitted(theta: Floats, shapes: list[Shape], name: str, per_seed: bool) -> Floats:
+    def fit(array: Floats) -> Floats | None:
+        flat = sum(length > 1 for length in array.shape) <= 1
+        for shape in shapes:
+            if array.shape == shape or (flat and array.size == math.prod(shape)):
+                return array.reshape(shape)
+        return None
+
+    if not per_seed and (fitted := fit(theta)) is not None:
+        return fitted
+    if theta.ndim > 1 and len(theta) and (fitted := fit(theta[0])) is not None:
+        if len(theta) == 1:
+            return fitted
+        raise PolicyError(
+            f"{name} holds theta for {len(theta)} seeds. Pick one as FILE:INDEX, from {name}:0 to "
+            f"{name}:{len(theta) - 1}."
+        )
+    remedy = "Transpose it." if theta.shape[::-1] in shapes else "Check that it is for this model."
+    raise PolicyError(
+        f"{name} holds an array of shape {theta.shape}, but the policy needs "
+        f"{' or '.join(map(str, shapes))}. {remedy}"
+    )
+
+
+def _read(name: str) -> tuple[Any, bool]:
+    """The value, and whether its first axis is known to be the seed."""
+    suffix = Path(name).suffix.lower()
+    if suffix == ".npy":
+        return read_npy(name), False
+    if suffix == ".npz":
+        # np.savez(path, theta) calls its arrays arr_0, arr_1 and so on.
+        arrays = read_arrays(name, only=("theta", "J", "arr_0", "arr_1"))
+        return (arrays["arr_0"], False) if list(arrays) == ["arr_0"] else _keyed(arrays, name)
+    text = read_text(name)
+    if suffix != ".json" and not text.lstrip().startswith(("[", "{")):
+        return _table(text, name), False
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as cause:
+        raise PolicyError(f"{name} is not valid JSON: {cause}. Correct it.") from None
+    return _keyed(content, name) if isinstance(content, dict) else (content, False)
+
+
+def _keyed(content: dict[str, Any], name: str) -> tuple[Any, bool]:
+    if "theta" not in content:
+        raise PolicyError(f'{name} has no key "theta". Save the parameters under that key.')
+    # A training run is known by its J[seed, record]. Its seeds could pass for a policy's steps.
+    J = content.get("J")
+    if isinstance(J, list):
+        return content["theta"], bool(J) and isinstance(J[0], list)
+    return content["theta"], isinstance(J, np.ndarray) and J.ndim == 2
+
+
+def _table(text: str, name: str) -> Floats:
+    """Rows of numbers. Between semicolons or tabs, a comma is a decimal point."""
+    lines = [
+        (number, data)
+        for number, line in enumerate(text.splitlines(), 1)
+        if (data := line.partition("#")[0].strip()).strip(",;\t ")
+    ]
+    between = next((mark for mark in ";\t," if any(mark in data for _, data in lines)), None)
+    rows: list[list[float]] = []
+    for number, data in lines:
+        cells = [cell.strip().strip('"') for cell in data.rstrip(between).split(between)]
+        try:
+            rows.append([float(cell.replace(",", ".").replace("−", "-")) for cell in cells])
+        except ValueError:
+            raise PolicyError(
+                f"{name}, line {number}: {data[:60]!r} is not a row of numbers. Remove it, or put "
+                "# before it."
+            ) from None
+        if len(cells) != len(rows[0]):
+            raise PolicyError(
+                f"{name}, line {number} has {len(cells)} numbers, and the first row has "
+                f"{len(rows[0])}. Make them equal."
+            )
+    if not rows:
+        raise PolicyError(f"{name} holds no numbers. Write theta with np.savetxt or np.save.")
+    return np.atleast_1d(np.squeeze(rows))
