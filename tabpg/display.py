@@ -47,7 +47,7 @@ class Summary:
 
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for index, column in enumerate(self.columns):
-            numeric = any(isinstance(row[index], Real) for row in self.rows)
+            numeric = any(isinstance(row[index], Real | Figure) for row in self.rows)
             table.add_column(
                 Text(plain(column)), justify="right" if numeric else "left", overflow="fold"
             )
@@ -57,6 +57,10 @@ class Summary:
         width = max(shutil.get_terminal_size((120, 24)).columns, 80)
         Console(file=output, width=width, color_system=None, force_jupyter=False).print(table)
         return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+
+
+class Figure(str):
+    """A number that is already formatted. It lines up on the right, as numbers do."""
 
 
 class Printable:
@@ -108,3 +112,7 @@ def cell(value: Any) -> str:
 def rounded(value: float | None, digits: int = 3) -> float | None:
     """A figure cut to the digits that are worth reading."""
     return value if value is None or not math.isfinite(value) else float(f"{value:.{digits}g}")
+
+
+def percent(share: float | None) -> Figure | None:
+    return None if share is None else Figure(f"{rounded(100 * share):g}%")

@@ -1,7 +1,7 @@
 """Walker's alias method: one draw and one lookup choose among any number of outcomes.
 
 A table has a slot per outcome. A slot's high 36 bits are the chance of keeping that outcome, and
-its low 28 bits are the index of the outcome taken otherwise. A row of slots is one distribution.
+its low 28 bits are its index XOR that of the outcome taken otherwise. A row is one distribution.
 """
 
 import numpy as np
@@ -12,11 +12,9 @@ from tabpg.arrays import Floats, Integers
 from tabpg.jit import kernel
 
 Words = NDArray[np.uint64]
-INDEX_BITS = uint64(28)
-INDEX_MASK = uint64(2**28 - 1)
 MAX_SLOTS = 2**28
 _HALF, _LOW = uint64(32), uint64(2**32 - 1)
-_CHANCES = 2.0**36
+_INDEX_BITS, _CHANCE_BITS, _CHANCES = uint64(28), uint64(36), 2.0**36
 
 
 @kernel
@@ -26,13 +24,22 @@ def row_word(first: int, width: int) -> uint64:
 
 
 @kernel
-def pick(slots: Words, base: uint64, row: uint64, bits: uint64) -> uint64:
-    """The outcome that 64 random bits choose from `row` of the table that begins at `base`."""
+def aim(row: uint64, bits: uint64) -> tuple[uint64, uint64]:
+    """The slot of `row` on which 64 random bits land, and a fraction with which to `settle` it.
+
+    They are the top and the bottom of the 128-bit product bits × width.
+    """
     width = row >> _HALF
-    # The top of the 128-bit product bits × width is the slot, and the bottom a fresh fraction.
-    slot = (row & _LOW) + (((bits >> _HALF) * width + (((bits & _LOW) * width) >> _HALF)) >> _HALF)
-    entry = slots[base + slot]
-    return slot if ((bits * width) | INDEX_MASK) < entry else entry & INDEX_MASK
+    lower = (bits & _LOW) * width
+    upper = (bits >> _HALF) * width + (lower >> _HALF)
+    return (row & _LOW) + (upper >> _HALF), ((upper << _HALF) | (lower & _LOW)) >> _INDEX_BITS
+
+
+@kernel
+def settle(entry: uint64, slot: uint64, fraction: uint64) -> uint64:
+    """The outcome: the slot's own or its alias. One with a chance of 0 is never kept."""
+    # The top bits of a negative difference are a mask. An `if` here is compiled to a branch.
+    return slot ^ (entry & (((entry >> _INDEX_BITS) + ~fraction) >> _CHANCE_BITS))
 
 
 @kernel
@@ -49,13 +56,13 @@ def fill_slots(mass: Floats, bounds: Integers, slots: Words) -> None:
         for index in range(bounds[row], bounds[row + 1]):
             slot = uint64(index)
             mass[slot] *= width
-            slots[slot] = poor[n_poor] = rich[n_rich] = slot
+            slots[slot], poor[n_poor], rich[n_rich] = 0, slot, slot
             n_poor += uint64(mass[slot] < 1)
             n_rich += uint64(mass[slot] >= 1)
         while n_poor and n_rich:
             taker, giver = poor[n_poor - one], rich[n_rich - one]
             chance = uint64(np.int64(min(mass[taker] * _CHANCES + 0.5, _CHANCES - 1)))
-            slots[taker] = (chance << INDEX_BITS) | giver
+            slots[taker] = (chance << _INDEX_BITS) | (taker ^ giver)
             mass[giver] -= 1 - mass[taker]
             # A giver that has become poor takes the taker's place, without a branch to mispredict.
             spent = uint64(mass[giver] < 1)

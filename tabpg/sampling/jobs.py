@@ -16,6 +16,8 @@ from tabpg.sampling.accumulate import Sums, Tally, empty_sums
 
 # The work of one compiled call, in steps: about a millisecond, so that Ctrl-C is prompt.
 CALL_COST = 2**18
+# What starting and finishing one estimate costs, in steps.
+ESTIMATE_COST = 12
 # Enough episodes to fill the walker's lanes, unless they are very long.
 _LEAST_PER_CALL = 16
 MAX_THREADS = 1024
@@ -40,10 +42,11 @@ class Job:
     cost: float  # About how long one estimate takes, with a step of `reinforce` as 1.
     threaded: bool = True  # False for users' code, which may not be safe on threads.
     notes: tuple[str, ...] = ()
+    exact_steps: Callable[[], float] | None = None  # Where `steps` comes from a pilot run.
 
     @property
     def per_call(self) -> int:
-        fitting = int(CALL_COST / (self.cost + 4))
+        fitting = int(CALL_COST / (self.cost + ESTIMATE_COST))
         return max(fitting, min(_LEAST_PER_CALL, 16 * fitting), 1)
 
     @property

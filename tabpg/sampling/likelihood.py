@@ -1,5 +1,6 @@
 """The four stages in a row: the job that runs a `Rule`."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy import uint32, uint64
 from tabpg.arrays import Flags, Floats, Integers, frozen
 from tabpg.estimators.enumeration import Episodes
 from tabpg.estimators.rule import Form, Rule, Weighing
+from tabpg.exact.lengths import expected_steps
 from tabpg.jit import kernel
 from tabpg.sampling.accumulate import Sums
 from tabpg.sampling.jobs import Job
@@ -25,7 +27,7 @@ from tabpg.sampling.walk import Walker, make_walker, unpack, walk
 from tabpg.sampling.weigh import weigh
 
 # Steps per block: its outcomes, rewards and weights stay in the fastest cache between stages.
-BLOCK = 1024
+BLOCK = 2048
 _PAYOFF, _ALL_ACTIONS = int(Form.PAYOFF), int(Form.ALL_ACTIONS)
 
 
@@ -58,7 +60,8 @@ def rule_tables(rule: Rule) -> Tables:
 
 def rule_job(rule: Rule, variance: bool) -> Job:
     cut = rule.weighing.sampled_steps(rule.steps)
-    walker, tables = make_walker(rule.behaviour or rule.policy, cut), rule_tables(rule)
+    drawing = rule.behaviour or rule.policy
+    walker, tables = make_walker(drawing, cut), rule_tables(rule)
     steps = walker.mean_steps
     if rule.weighing.form == Form.ALL_ACTIONS:
         projector, finish = _all_actions_projector(rule, steps)
@@ -68,7 +71,8 @@ def rule_job(rule: Rule, variance: bool) -> Job:
     def add(key: uint64, first: int, count: int, sums: Sums) -> int:
         return add_estimates(walker, tables, projector, key, first, count, sums)
 
-    return Job(add, projector.size, finish, steps, cost_of(projector, steps))
+    cost, exact = cost_of(projector, steps), partial(expected_steps, drawing, cut)
+    return Job(add, projector.size, finish, steps, cost, exact_steps=exact)
 
 
 def _all_actions_projector(rule: Rule, steps: float) -> tuple[Projector, Finish]:

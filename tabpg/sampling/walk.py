@@ -13,10 +13,10 @@ from tabpg.estimators.enumeration import Episodes
 from tabpg.exact.lengths import expected_steps
 from tabpg.jit import kernel
 from tabpg.policies.bound import BoundPolicy
-from tabpg.sampling.alias import MAX_SLOTS, Words, fill_slots, pick, row_word
+from tabpg.sampling.alias import MAX_SLOTS, Words, aim, fill_slots, row_word, settle
 from tabpg.sampling.streams import GOLDEN, child_key, draw, mix, normal, seed_key
 
-LANES = 16
+LANES = 32
 MAX_MEAN_STEPS = 30_000_000
 NO_CUT = 2**62
 _MAX_TRAIL = 2**30
@@ -148,17 +148,19 @@ def _fill_trail(
     layer_size, cut = uint64(walker.layer_size), uint64(walker.cut)
     start_row, zero, one = row_word(0, len(walker.start_slots)), uint64(0), uint64(1)
     room, count = len(outcomes) // lanes, len(trail.lengths)
-    state = np.zeros((6, LANES), uint64)
-    keys, rows, born = state[0], state[1], state[2]
-    homes, episodes, bits = state[3], state[4], state[5]
+    # One array, so that the compiler can tell that its rows don't overlap, and vectorise.
+    state = np.zeros((8, LANES), uint64)
+    keys, rows, born, homes, episodes = state[0], state[1], state[2], state[3], state[4]
+    aimed, fractions, places = state[5], state[6], state[7]
     for lane in range(lanes):
         homes[lane] = lane * room
-    ended = np.arange(lanes)
-    n_ended, waiting, tick = lanes, 0, zero
+    waiting, tick = 0, zero
+    ended = (one << uint64(lanes)) - one  # A bit for each lane that needs an episode.
     while True:
-        # From the last lane down, so that a retired lane's replacement has been seen to.
-        for index in range(n_ended - 1, -1, -1):
-            lane = ended[index]
+        while ended:
+            # From the last lane down, so that a retired lane's replacement has been seen to.
+            lane = _highest_bit(ended)
+            ended ^= one << lane
             if tick:
                 trail.lengths[episodes[lane]] = tick - born[lane]
             row = zero
@@ -166,38 +168,35 @@ def _fill_trail(
                 episode = first + waiting
                 own = child_key(key, episode)
                 leader = own if group == 1 else child_key(key, episode - episode % group)
-                start = pick(walker.start_slots, zero, start_row, draw(leader, _START_DRAW))
-                row = walker.start_rows[start]
+                slot, fraction = aim(start_row, draw(leader, _START_DRAW))
+                row = walker.start_rows[settle(walker.start_slots[slot], slot, fraction)]
                 keys[lane], rows[lane], born[lane] = own + (one - tick) * GOLDEN, row, tick
                 episodes[lane] = waiting
                 trail.begins[waiting], trail.lengths[waiting] = homes[lane] + tick, 0
                 waiting += 1
             if not row:
                 lanes -= 1
-                for field in range(len(state)):
+                for field in range(5):
                     state[field, lane] = state[field, lanes]
-        if not lanes:
-            return True
-        due = born[0]
-        for lane in range(lanes):
-            due = min(due, born[lane])
-        due, ending = min(due + cut, uint64(room)), False
-        while not ending and tick < due:
-            for lane in range(LANES):
-                bits[lane] = mix(keys[lane] + tick * GOLDEN)
-            for lane in range(lanes):
-                layer = (tick - born[lane]) * layer_size
-                outcome = pick(slots, layer, rows[lane], bits[lane])
-                outcomes[homes[lane] + tick] = outcome
-                rows[lane] = row = next_rows[outcome]
-                ending |= row == zero
-            tick += one
-        if tick == uint64(room):
-            return False
-        n_ended = 0
-        for lane in range(lanes):
-            ended[n_ended] = lane
-            n_ended += (rows[lane] == zero) | (tick - born[lane] == cut)
+        if not lanes or tick == uint64(room):
+            return not lanes
+        for i in range(LANES):
+            aimed[i], fractions[i] = aim(rows[i], mix(keys[i] + tick * GOLDEN))
+            places[i] = aimed[i] + (tick - born[i]) * layer_size
+        for i in range(lanes):
+            outcome = settle(slots[places[i]], aimed[i], fractions[i])
+            outcomes[homes[i] + tick] = outcome
+            rows[i] = next_rows[outcome]
+        tick += one
+        for i in range(LANES):
+            ended |= uint64((rows[i] == zero) | (tick - born[i] == cut)) << uint64(i)
+        ended &= (one << uint64(lanes)) - one
+
+
+@kernel
+def _highest_bit(mask: uint64) -> uint64:
+    """Read off the exponent of the mask as a float."""
+    return (np.float64(np.int64(mask)).view(uint64) >> uint64(52)) - uint64(1023)
 
 
 @kernel

@@ -11,7 +11,7 @@ _RETURN, _TRACE, _TOTAL = int(Form.RETURN), int(Form.TRACE), int(Form.TOTAL)
 _STRIDE = 16
 
 
-@kernel(fastmath={"contract"})
+@kernel
 def weigh(
     weighing: Weighing,
     offsets: Integers,
@@ -31,12 +31,23 @@ def weigh(
     gamma = weighing.gamma if form <= _TOTAL else 0.0
     lam, trust = (weighing.lam, gamma) if form == _TRACE else (1.0, 0.0)
     valued, reweighted = len(values) > 0, len(ratios) > 0
+    plain = (
+        form == _RETURN
+        and weighing.alpha == gamma
+        and not (valued or reweighted or len(last_values))
+    )
     powers = _powers(weighing, offsets)
     for episode in range(len(offsets) - 1):
         begin, length = uint64(offsets[episode]), offsets[episode + 1] - offsets[episode]
-        # The λ-return is reward + ahead + decay · the next one: a single chained operation a step.
         ahead = gamma * last_values[episode] if len(last_values) else 0.0
         total = decay = 0.0
+        if plain:  # The commonest case, in a third of the operations.
+            for back in range(length):
+                t = uint64(length - 1 - back)
+                total += powers[t] * rewards[begin + t]
+                weights[begin + t] = total
+            continue
+        # The λ-return is reward + ahead + decay · the next one: a single chained operation a step.
         for back in range(length):
             t = uint64(length - 1 - back)
             total = (rewards[begin + t] + ahead) + decay * total

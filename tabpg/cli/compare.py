@@ -1,0 +1,43 @@
+"""`tabpg compare`."""
+
+from typing import Any
+
+import click
+
+import tabpg
+from tabpg.cli import shared
+
+
+@click.command()
+@shared.model_options(default="short-corridor")
+@click.option(
+    "-e",
+    "--estimator",
+    "estimators",
+    metavar="SPEC",
+    multiple=True,
+    help="An estimator, such as gae:lam=0.9. Repeat it for more.  [default: a standard set]",
+)
+@click.option("-n", type=shared.Count(), help="Estimates per sample.  [default: a second's worth]")
+@click.option("--exact/--no-exact", default=True, help="Whether to find exact moments too.")
+@shared.theta_option
+@shared.plot_option
+@shared.run_options
+def compare(
+    mdp: Any,
+    estimators: tuple[str, ...],
+    theta: str | None,
+    plot: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Compare estimators with the true gradient."""
+    shared.check_plot_path(plot)
+    policy = shared.read_policy(mdp, theta)
+    with shared.progress_bar() as progress:
+        comparison = tabpg.compare(mdp, policy, estimators or None, progress=progress, **options)
+    shared.emit(comparison, as_json)
+    if plot:
+        from tabpg.report.saving import save_plot
+
+        save_plot(comparison, plot)

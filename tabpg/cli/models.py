@@ -1,0 +1,47 @@
+"""The commands that need no sample: `tabpg solve`, `show` and `list`."""
+
+from typing import Any
+
+import click
+
+import tabpg
+from tabpg.cli import shared
+
+
+@click.command()
+@shared.model_options()
+@shared.theta_option
+@click.option("--optimal", is_flag=True, help="Solve for the best policy, with the state visible.")
+@shared.plot_option
+@shared.run_options
+def solve(
+    mdp: Any, theta: str | None, optimal: bool, plot: str | None, as_json: bool, **_: Any
+) -> None:
+    """Print the true J, values and gradient."""
+    shared.check_plot_path(plot)
+    if optimal and theta:
+        raise click.UsageError("--optimal finds its own policy, so it takes no --theta.")
+    result = tabpg.optimal(mdp) if optimal else tabpg.solve(mdp, shared.read_policy(mdp, theta))
+    shared.emit(result, as_json)
+    if plot:
+        from tabpg.report.saving import save_plot
+
+        save_plot(result, plot)
+
+
+@click.command()
+@shared.model_options()
+@click.option("--save", metavar="FILE", help="Also write the model to a .toml or .npz file.")
+@shared.json_option
+def show(mdp: Any, save: str | None, as_json: bool) -> None:
+    """Summarise a model, and what was assumed in reading it."""
+    if save:
+        tabpg.save(mdp, save)
+    shared.emit(mdp, as_json)
+
+
+@click.command("list")
+@shared.json_option
+def list_problems(as_json: bool) -> None:
+    """List the built-in problems."""
+    shared.emit(tabpg.problems(), as_json)

@@ -1,0 +1,167 @@
+"""The options and the output that commands share."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+import tabpg
+from tabpg.display import Printable, plain
+
+Command = Callable[..., Any]
+# A run that ends sooner than this shows no progress bar.
+_QUIET_SECONDS = 1.5
+
+
+class Count(click.ParamType):
+    """A whole number as people type it: 100000, 100_000, 100,000 or 1e5."""
+
+    name = "count"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        try:
+            number = float(str(value).replace(",", "_"))
+        except ValueError:
+            number = float("nan")
+        if not number.is_integer() or any(len(part) != 3 for part in str(value).split(",")[1:]):
+            self.fail(f"{value!r} is not a whole number.", param, ctx)
+        return int(number)
+
+
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print JSON in place of a table."
+)
+seed_option = click.option(
+    "--seed", type=int, default=0, show_default=True, help="The random seed."
+)
+threads_option = click.option("--threads", type=int, help="How many to use.  [default: all cores]")
+theta_option = click.option(
+    "--theta",
+    metavar="FILE",
+    help="The policy's parameters, as NumPy or `tabpg train` wrote them.  [default: zeros]",
+)
+plot_option = click.option("--plot", metavar="FILE", help="Also draw to a .png, .svg or .pdf file.")
+
+
+def run_options(command: Command) -> Command:
+    """--seed, --threads and --json."""
+    return seed_option(threads_option(json_option(command)))
+
+
+def model_options(default: str | None = None) -> Callable[[Command], Command]:
+    """The MODEL argument and its overrides. The command gets the loaded model as `mdp`."""
+
+    def decorate(command: Command) -> Command:
+        @click.argument("model", **({"default": default} if default else {}))
+        @click.option("--gamma", type=float, help="The discount, in place of the model's own.")
+        @click.option("--horizon", metavar="STEPS|none", help="The horizon; none lifts it.")
+        @click.option("--average", is_flag=True, help="Use the average-reward objective.")
+        @click.option("--start", metavar="STATE", help="Start every episode in this state.")
+        @click.option(
+            "--memory", type=int, default=1, help="How many observations the policy sees."
+        )
+        @click.option("--idoutcome", metavar="ID", help="Which model of a CSV file with several.")
+        @wraps(command)
+        def with_model(model: str, **options: Any) -> Any:
+            keys = "gamma", "horizon", "average", "start", "memory", "idoutcome"
+            given = {key: options.pop(key) for key in keys}
+            announce_compiling()
+            return command(mdp=_load(model, given), **options)
+
+        return with_model
+
+    return decorate
+
+
+def _load(model: str, given: dict[str, Any]) -> Any:
+    overrides = {key: value for key, value in given.items() if value is not None}
+    if not given["average"]:
+        del overrides["average"]
+    if (horizon := given["horizon"]) is not None:
+        lifted = horizon.lower() in ("none", "inf")
+        overrides["horizon"] = None if lifted else Count().convert(horizon, None, None)
+    if (start := given["start"]) is not None and start.isdecimal():
+        # A state may be named by a number that is not its index, so names come first.
+        try:
+            return tabpg.load(model, **overrides)
+        except tabpg.ModelError:
+            overrides["start"] = int(start)
+    return tabpg.load(model, **overrides)
+
+
+def read_policy(mdp: Any, theta: str | None) -> Any:
+    """The model's default policy class, with the parameters in the file `theta` if one is given."""
+    from tabpg.estimators.setting import setting_for
+    from tabpg.formats.theta import read_theta
+
+    if theta is None:
+        return None
+    default = setting_for(mdp, None).policy.source
+    if not isinstance(mdp, tabpg.MDP):
+        return default.with_theta(read_theta(theta, default.theta.shape))
+    table = mdp.offered.shape
+    shapes = [default.theta.shape, table, *([(mdp.horizon, *table)] if mdp.horizon else [])]
+    values = read_theta(theta, *dict.fromkeys(shapes))
+    return default.with_theta(values) if values.ndim == 1 else tabpg.Softmax(values)
+
+
+def emit(result: Printable, as_json: bool) -> None:
+    """Print a result. In JSON, a number that is not finite becomes null."""
+    import msgspec
+
+    click.echo(msgspec.json.encode(result.to_dict()) if as_json else repr(result))
+
+
+def check_plot_path(path: str | None) -> None:
+    """Refuse a file that could not be drawn to, before the work that would fill it."""
+    if path is None:
+        return
+    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise tabpg.TabpgError(f"--plot is {path!r}; it must end in .png, .svg or .pdf.")
+    if not Path(path).parent.is_dir():
+        raise tabpg.TabpgError(f"--plot is {path!r}, whose folder does not exist. Create it first.")
+
+
+def announce_compiling() -> None:
+    """Say once that kernels are being compiled, if any are."""
+    from numba.core import event
+
+    class Announcer(event.Listener):
+        said = False
+
+        def on_start(self, _: Any) -> None:
+            if not self.said:
+                self.said = True
+                click.echo("Compiling. Later runs reuse the result.", err=True)
+
+        def on_end(self, _: Any) -> None:
+            pass
+
+    click.get_current_context().with_resource(event.install_listener("numba:compile", Announcer()))
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """A function of a label and a finished share, which draws a bar on a terminal's stderr."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    console, began = Console(stderr=True), time.monotonic()
+    columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    task = bar.add_task("", total=1.0)
+
+    def update(label: str, share: float) -> None:
+        bar.update(task, description=plain(label), completed=share)
+        if console.is_terminal and time.monotonic() - began > _QUIET_SECONDS:
+            bar.start()
+
+    try:
+        yield update
+    finally:
+        if bar.live.is_started:
+            bar.stop()

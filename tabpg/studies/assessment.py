@@ -1,0 +1,178 @@
+"""One row of a comparison: an estimator's sample and exact moments, beside the truth."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tabpg.arrays import Floats, frozen
+from tabpg.display import Printable, Summary
+from tabpg.errors import TooLargeError
+from tabpg.estimators import figures
+from tabpg.estimators.base import NotExactError
+from tabpg.estimators.exact_moments import Moments
+from tabpg.sampling.estimates import Sample
+from tabpg.sampling.significance import Judgement, judge, largest_event
+
+# An exact variance that would take more seconds than this is left to `moments`.
+EXACT_PATIENCE = 10.0
+_FIGURES = (
+    *("verdict", "sampled_verdict", "n", "steps", "error", "relative_bias", "detectable_bias"),
+    *("total_variance", "exact_total_variance", "episodes_needed", "steps_needed"),
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Assessment(Printable):
+    """`mean`, `variance` and `stderr` are sampled. The `exact_` figures are None where unknown.
+
+    `error`, `relative_bias` and `detectable_bias` are norms, as shares of the target's norm.
+    """
+
+    sample: Sample
+    moments: Moments | None
+    exact_variance: Floats | None
+    notes: tuple[str, ...]
+
+    json_keys = (
+        *("name", *_FIGURES, "mean", "variance", "stderr", "exact_mean", "bias", "exact_variance"),
+        *("target_name", "notes"),
+    )
+
+    @property
+    def name(self) -> str:
+        return self.sample.name
+
+    @property
+    def n(self) -> int:
+        return self.sample.n
+
+    @property
+    def steps(self) -> int:
+        return self.sample.steps
+
+    @property
+    def mean(self) -> Floats:
+        return self.sample.mean
+
+    @property
+    def variance(self) -> Floats:
+        assert self.sample.variance is not None
+        return self.sample.variance
+
+    @property
+    def stderr(self) -> Floats | None:
+        return self.sample.stderr
+
+    @property
+    def target_name(self) -> str:
+        return self.sample.estimator.target_name
+
+    @cached_property
+    def target(self) -> Floats:
+        return self.sample.estimator.target(self.sample.setting)
+
+    @property
+    def exact_mean(self) -> Floats | None:
+        return None if self.moments is None else self.moments.mean
+
+    @property
+    def bias(self) -> Floats | None:
+        """The exact bias."""
+        return None if self.moments is None else self.moments.bias
+
+    @property
+    def total_variance(self) -> float:
+        return float(self.variance.sum())
+
+    @property
+    def exact_total_variance(self) -> float | None:
+        return None if self.exact_variance is None else float(self.exact_variance.sum())
+
+    @property
+    def error(self) -> float | None:
+        """How far the sample's mean is from the target."""
+        return self._share(figures.norm(self.mean - self.target))
+
+    @property
+    def relative_bias(self) -> float | None:
+        if self.moments is None:
+            return None
+        return self._share(figures.norm(self.moments.bias)) if self.moments.biased else 0.0
+
+    @property
+    def verdict(self) -> str:
+        """Exact where the mean is: "biased" or "unbiased". Otherwise the sampled verdict."""
+        if self.moments is None:
+            return self.sampled_verdict
+        return "biased" if self.moments.biased else "unbiased"
+
+    @property
+    def sampled_verdict(self) -> str:
+        """What the sample shows, by a test that uses the exact variance where that is known."""
+        return self._judgement.verdict
+
+    @property
+    def detectable_bias(self) -> float | None:
+        """A bias below this might not have shown in the sample."""
+        return self._share(self._judgement.detectable)
+
+    @cached_property
+    def episodes_needed(self) -> float:
+        """How many estimates give a root mean squared error of 10%; inf if no number does."""
+        if self.moments is not None and self.exact_variance is not None:
+            return self.moments.episodes_needed()
+        bias = self.mean - self.target if self.bias is None else self.bias
+        return figures.episodes_needed(
+            self.target, bias * (self.verdict == "biased"), self.variance
+        )
+
+    @property
+    def steps_needed(self) -> float:
+        """The environment steps in `episodes_needed` estimates, by which any two compare fairly."""
+        return self.episodes_needed * max(self.steps, 1) / self.n
+
+    @cached_property
+    def _judgement(self) -> Judgement:
+        return self.judged_against(self.target)
+
+    def judged_against(self, expected: Floats) -> Judgement:
+        event = largest_event(self.sample.setting)
+        return judge(self.mean, self.variance, self.n, expected, event, self.exact_variance)
+
+    def _share(self, size: float) -> float | None:
+        whole = figures.norm(self.target)
+        # A target that is all rounding is no yardstick.
+        lost = (
+            self.moments is not None and math.isnan(self.moments.angle) and not self.moments.biased
+        )
+        return size / whole if whole and not lost else None
+
+    def summary(self) -> Summary:
+        rows = [(key, getattr(self, key)) for key in _FIGURES]
+        title = f"{self.name} on {self.sample.setting.mdp.title}"
+        return Summary(title, ("figure", "value"), rows, self.notes)
+
+
+def assess(sample: Sample, exact: bool) -> Assessment:
+    """Add to a sample whichever exact figures exist and are quick to find."""
+    moments, variance, notes = None, None, list(sample.notes)
+    try:
+        if exact:
+            moments = sample.estimator.moments(sample.setting)
+            if moments.variance_cost > EXACT_PATIENCE:
+                notes.append("The model is too large for a quick exact variance, so it is sampled.")
+            else:
+                variance = frozen(moments.variance)
+    except (NotExactError, TooLargeError) as reason:
+        known = "Only the mean is exact." if moments else "All figures are sampled."
+        too_large = " The model is too large for more." * isinstance(reason, TooLargeError)
+        notes.append(known + too_large)
+    row = Assessment(sample, moments, variance, ())
+    if moments is not None:
+        notes += moments.notes
+        finite = variance is None or np.isfinite(variance).all()
+        if finite and row.judged_against(moments.mean).verdict == "biased":
+            notes.append("The sample is far from the exact mean. Try another seed, or a larger n.")
+    return Assessment(sample, moments, variance, tuple(dict.fromkeys(notes)))

@@ -1,0 +1,216 @@
+"""The main job: estimators side by side, against the true gradient."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tabpg.arrays import Floats, flag, whole
+from tabpg.display import Printable, Summary, percent, rounded
+from tabpg.errors import EstimatorError, NeverEndsError, PolicyError, TooLargeError, suggest
+from tabpg.estimators import figures
+from tabpg.estimators.setting import Setting, setting_for
+from tabpg.estimators.specs import as_estimator
+from tabpg.models.mdp import MDP
+from tabpg.policies.linear import Deterministic
+from tabpg.sampling.estimates import Run
+from tabpg.sampling.jobs import ESTIMATE_COST, thread_count
+from tabpg.sampling.routing import job_for
+from tabpg.sampling.streams import seed_key
+from tabpg.studies.assessment import Assessment, assess
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# The work of a comparison with no n, in steps: about a second. It is a count, so that it repeats.
+BUDGET = 2.5e8
+LEAST_N = 32
+EPISODIC = (
+    *("total-return", "reinforce", "reinforce:baseline=value", "gae", "actor-critic"),
+    *("q-critic", "all-actions"),
+)
+AVERAGE = (
+    *("gpomdp", "gpomdp:beta=0.5,baseline=value", "gpomdp:baseline=value"),
+    "gpomdp:beta=0.99,baseline=value",
+)
+DETERMINISTIC = ("model-based", "spsa", "finite-difference")
+
+Progress = Callable[[str, float], object]
+"""Called with what is being done, and the share of the whole that is finished."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(Printable):
+    """A row per estimator, reached by position or by name: `comparison["reinforce"]`.
+
+    `skipped` gives the reason why each missing member of the default set does not exist here.
+    """
+
+    setting: Setting[Any, Any]
+    estimators: tuple[Assessment, ...]
+    skipped: Mapping[str, str]
+    seed: int
+
+    json_keys = ("model", "objective", "J", "gradient", "seed", "estimators", "skipped", "notes")
+
+    @property
+    def mdp(self) -> Any:
+        return self.setting.mdp
+
+    @property
+    def model(self) -> str:
+        return self.mdp.name
+
+    @property
+    def objective(self) -> str:
+        return self.mdp.objective
+
+    @property
+    def J(self) -> float:
+        return self.setting.truth.J
+
+    @property
+    def gradient(self) -> Floats:
+        return self.setting.truth.gradient
+
+    @property
+    def notes(self) -> list[str]:
+        """What was assumed of the model, and each remark once, with the estimators it concerns."""
+        concerned: dict[str, list[str]] = {}
+        for row in self:
+            for note in row.notes:
+                concerned.setdefault(note, []).append(row.name)
+        remarks = [
+            note if len(names) == len(self) > 1 else f"{', '.join(names)}: {note}"
+            for note, names in concerned.items()
+        ]
+        return [*self.mdp.notes, *remarks]
+
+    def __iter__(self) -> Iterator[Assessment]:
+        return iter(self.estimators)
+
+    def __len__(self) -> int:
+        return len(self.estimators)
+
+    def __getitem__(self, key: int | str) -> Assessment:
+        if not isinstance(key, str):
+            return self.estimators[key]
+        rows = {row.name: row for row in reversed(self.estimators)}
+        name = key if key in rows else as_estimator(key).spec
+        if name not in rows:
+            raise EstimatorError(f"{key!r} was not compared. {suggest(key, rows)}")
+        return rows[name]
+
+    def plot(self, ax: "Axes | None" = None, **options: Any) -> "Axes":
+        """Draw the comparison; docs/plots.md lists the kinds."""
+        from tabpg.report.comparison_plots import plot_comparison
+
+        return plot_comparison(self, ax, **options)
+
+    def summary(self) -> Summary:
+        columns = (
+            *("estimator", "verdict", "exact bias", "sample error", "exact variance"),
+            *("sample variance", "n for 10%", "steps for 10%"),
+        )
+        rows = [
+            (
+                *(row.name, row.verdict, percent(row.relative_bias), percent(row.error)),
+                *(rounded(row.exact_total_variance, 4), rounded(row.total_variance, 4)),
+                *(_count(row.episodes_needed), _count(row.steps_needed)),
+            )
+            for row in self
+        ]
+        size, sizes = self.gradient.size, sorted({row.n for row in self})
+        title = (
+            f"{self.mdp.title}: J = {self.J:.6g}, |gradient| = {figures.norm(self.gradient):.6g}, "
+            f"{size:,} parameter{'s' * (size > 1)}"
+        )
+        drawn = f"{sizes[0]:,}" + (f" to {sizes[-1]:,}" if len(sizes) > 1 else "")
+        notes = [
+            f"Each sample has n = {drawn} estimates (seed {self.seed}). Bias and error are shares "
+            "of the target's norm.",
+            "Variance is that of one estimate, summed over the parameters. The last two columns "
+            "give what a 10% error needs.",
+            *(_sampled_note(row) for row in self if row.moments is None),
+            *self.notes,
+            *(f"Left out: {reason}" for reason in dict.fromkeys(self.skipped.values())),
+        ]
+        return Summary(title, columns, rows, notes)
+
+
+def _count(count: float) -> float:
+    return math.ceil(count) if count < 1e10 else rounded(count) or 0
+
+
+def _sampled_note(row: Assessment) -> str:
+    if row.verdict == "biased" or row.detectable_bias is None:
+        return f"{row.name}: the verdict comes from the sample."
+    return f"{row.name}: the sample could have missed a bias below {percent(row.detectable_bias)}."
+
+
+def compare(
+    mdp: Any,
+    policy: Any = None,
+    estimators: Any = None,
+    n: int | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    *,
+    exact: bool = True,
+    progress: Progress | None = None,
+) -> Comparison:
+    """Sample each estimator, find its exact moments where they exist, and judge it.
+
+    `estimators` is a list of specs, objects or functions, and a default set if None. With no `n`,
+    all get the same number of environment steps, chosen so that sampling takes about a second.
+    They share `seed`, and so their episodes. `exact=False` judges by the samples alone.
+    """
+    n, exact = None if n is None else whole(n, "n", least=2), flag(exact, "exact")
+    seed_key(seed), thread_count(threads)  # Refuse bad values before any long work.
+    report = progress or (lambda label, share: None)
+    setting = setting_for(mdp, policy)
+    listed = isinstance(estimators, Iterable) and not isinstance(estimators, str)
+    chosen = None if estimators is None else estimators if listed else [estimators]
+    declared = [as_estimator(item) for item in (_defaults(setting) if chosen is None else chosen)]
+    if not declared:
+        raise EstimatorError("The list of estimators is empty. Name one, or pass None for a set.")
+    report("solving", 0.0)
+    _ = setting.truth
+    # Jobs are made twice, as together they could hold many copies of a large model.
+    sizes, skipped = [], {}
+    for estimator in declared:
+        try:
+            job = job_for(setting, estimator)
+        except (EstimatorError, NeverEndsError, PolicyError, TooLargeError) as reason:
+            if chosen is not None or (not sizes and estimator is declared[-1]):
+                raise
+            skipped[estimator.spec] = str(reason)
+            continue
+        steps = max(job.exact_steps() if job.exact_steps and n is None else job.steps, 1.0)
+        sizes.append((estimator, steps, job.cost / max(job.steps, 1.0) + ESTIMATE_COST / steps))
+    steps_each = BUDGET / sum(step_cost for *_, step_cost in sizes)
+    rows: list[Assessment] = []
+    for estimator, steps, _ in sizes:
+        count = n or max(int(rounded(steps_each / steps, 2) or 0), LEAST_N)
+        meter = _Meter(report, estimator.spec, len(rows) / len(sizes), 1 / len(sizes) / count)
+        run = Run(setting, estimator, job_for(setting, estimator))
+        rows.append(assess(run.sample(count, seed, threads, progress=meter), exact))
+    return Comparison(setting, tuple(rows), skipped, seed)
+
+
+def _defaults(setting: Setting[Any, Any]) -> tuple[str, ...]:
+    if isinstance(setting.mdp, MDP):
+        return AVERAGE if setting.mdp.average else EPISODIC
+    return DETERMINISTIC if isinstance(setting.policy.source, Deterministic) else EPISODIC[:-1]
+
+
+@dataclass
+class _Meter:
+    report: Progress
+    label: str
+    share: float
+    share_per_estimate: float
+
+    def __call__(self, finished: int) -> None:
+        self.share += finished * self.share_per_estimate
+        self.report(self.label, self.share)
