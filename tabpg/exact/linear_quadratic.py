@@ -14,6 +14,7 @@ from tabpg.errors import ConvergenceError, ModelError, PolicyError, TabpgError, 
 from tabpg.exact.linear_quadratic_loop import (
     Loop,
     entries_per_theta,
+    look_ahead,
     require_finite_total,
     stable_loop,
 )
@@ -65,12 +66,9 @@ class LQSolution(Printable):
 
     @cached_property
     def Q(self) -> Quadratic:
-        lq, ahead = self.mdp, self.loop.cost_ahead[0]
-        step = block_diag(np.hstack([lq.A, lq.B]), [[1]])
-        form = -block_diag(lq.Q, lq.R, [[0]]) - step.T @ ahead @ step
+        form = look_ahead(self.mdp, -self.loop.cost_ahead[0])
         form[:, -1, -1] += self._bonus * (self._steps_left - 1)
-        form[:, -1, -1] -= (ahead[:, :-1, :-1] * lq.noise).sum(axis=(1, 2))
-        return self._function(form, "Q(x, u)", *lq.B.shape)
+        return self._function(form, "Q(x, u)", *self.mdp.B.shape)
 
     @cached_property
     def advantage(self) -> Quadratic:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from tabpg.arrays import Floats
 from tabpg.errors import ConvergenceError, NeverEndsError, PolicyError, TooLargeError
-from tabpg.models.lq import spectral_radius
+from tabpg.models.lq import LQ, spectral_radius
 from tabpg.policies.linear import BoundLinear
 
 MAX_TABLE_ENTRIES = 50_000_000
@@ -96,21 +97,20 @@ class Loop:
     @cached_property
     def cost(self) -> Floats:
         """V(x) = −zᵀ cost z."""
-        return self.cost_at(self.policy.mdp.gamma, self.policy.mdp.horizon)
+        return self.total_of(self.step_cost, self.policy.mdp.gamma, self.policy.mdp.horizon)
 
-    def cost_at(self, discount: float, steps: int | None) -> Floats:
-        """The costs to go under another discount, with the episode cut at `steps`."""
+    def total_of(self, step_cost: Floats, discount: float, steps: int | None) -> Floats:
+        """The expected discounted sum of any cost from each step on, with a cut at `steps`."""
         if steps is None:
-            cost = lyapunov(np.sqrt(discount) * self.closed.mT, self.step_cost)
+            cost = lyapunov(np.sqrt(discount) * self.closed.mT, step_cost)
             if discount < 1:
                 shocks = _inner(cost[:, 0], self.shock)
                 cost[:, 0, -1, -1] += discount / (1 - discount) * shocks
             return cost
         costs = [np.zeros_like(self.shock)]
         for t in reversed(range(steps)):
-            layer = min(t, self.policy.layers - 1)
-            closed, ahead = self.closed[:, layer], discount * costs[-1]
-            costs.append(self.step_cost[:, layer] + closed.mT @ ahead @ closed)
+            closed, ahead = _at(self.closed, t), discount * costs[-1]
+            costs.append(_at(step_cost, t) + closed.mT @ ahead @ closed)
             costs[-1][:, -1, -1] += _inner(ahead, self.shock)
         return np.stack(costs[:0:-1], axis=1)
 
@@ -132,7 +132,7 @@ class Loop:
             return lyapunov(np.sqrt(discount) * self.closed, entering[:, None])
         visits = [self.start + np.zeros_like(self.shock)]
         for t in range(steps - 1):
-            closed = self.closed[:, min(t, self.policy.layers - 1)]
+            closed = _at(self.closed, t)
             visits.append(discount * (closed @ visits[-1] @ closed.mT + discount**t * self.shock))
         return np.stack(visits, axis=1)
 
@@ -150,7 +150,8 @@ class Loop:
         In the gain this is −2((R + BᵀPB)K − BᵀPA) Σ, after Fazel et al. (2018), with P = `ahead`.
         """
         policy, count = self.policy, len(self.thetas)
-        pull = policy.mdp.R @ self.feedback - self.B.T @ ahead @ self.closed
+        feedback, closed = (table[:, : ahead.shape[1]] for table in (self.feedback, self.closed))
+        pull = policy.mdp.R @ feedback - self.B.T @ ahead @ closed
         by_gain = self.per_layer(-2 * pull @ visits @ policy.features.T).reshape(count, -1)
         if not policy.stds:
             return by_gain
@@ -178,6 +179,14 @@ def entries_per_theta(policy: BoundLinear) -> int:
 def shifted(table: Floats) -> Floats:
     """Each step's successor in a (k, steps, ...) table, with 0 after the last."""
     return np.concatenate([table[:, 1:], np.zeros_like(table[:, :1])], axis=1)
+
+
+def look_ahead(lq: LQ, ahead: Floats) -> Floats:
+    """r + E z′ᵀ ahead z′ as a form in (x, u, 1), for each of a stack of forms in z."""
+    step = block_diag(np.hstack([lq.A, lq.B]), [[1]])
+    form = step.T @ ahead @ step - block_diag(lq.Q, lq.R, [[0]])
+    form[:, -1, -1] += _inner(ahead[:, :-1, :-1], lq.noise)
+    return form
 
 
 def stable_loop(policy: BoundLinear) -> Loop:
@@ -241,6 +250,10 @@ def _power_series(F: Floats, C: Floats) -> Floats:
         if not (_largest(F) > 1e-100).any():
             break
     return C
+
+
+def _at(table: Floats, t: int) -> Floats:
+    return table[:, min(t, table.shape[1] - 1)]
 
 
 def _largest(matrices: Floats) -> Floats:

@@ -50,6 +50,10 @@ class Quadratic(Printable):
         y = np.concatenate([np.broadcast_to(p, (*stack, p.shape[-1])) for p in parts], axis=-1)
         return ((y @ (self.form[t] if self.form.ndim == 3 else self.form)) * y).sum(axis=-1)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
+        """This lets a state's value function be given as a baseline or a critic."""
+        return np.array(self.form, dtype, copy=copy)
+
     def summary(self) -> Summary:
         rows = [(key, matrix_text(np.asarray(getattr(self, key)))) for key in self.json_keys]
         return Summary(self.title, ("coefficient", "value"), rows)
