@@ -1,0 +1,59 @@
+"""The weak derivative, also called the measure-valued derivative."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from tabpg.arrays import flag, frozen, whole
+from tabpg.errors import EstimatorError, suggest
+from tabpg.estimators import options
+from tabpg.estimators.base import Estimator
+from tabpg.estimators.exact_moments import Moments
+from tabpg.estimators.neighbourhood import Neighbourhood
+from tabpg.estimators.setting import Setting
+
+SPLITS = ("one", "all")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class WeakDerivative(Estimator):
+    """∇π split into c(π⁺ − π⁻), and the difference between the returns of two branches.
+
+    For a softmax's logit b, π⁺ takes b, π⁻ follows π among the other actions, and c = π(b)(1 − π(b)).
+    The logit is drawn in proportion to c, so one pair of branches serves every parameter.
+
+    A trunk episode ends with probability 1 − γ after each step. It splits at "one" of its steps, or
+    at "all". With `common`, the two branches share random numbers, and stop when they meet.
+    """
+
+    name = "weak-derivative"
+    splits: str = "one"
+    common: bool = True
+    max_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        if str(self.splits) not in SPLITS:
+            raise EstimatorError(f"splits is {self.splits!r}. {suggest(str(self.splits), SPLITS)}")
+        self._store(common=flag(self.common, "common", EstimatorError))
+        if self.max_steps is not None:
+            self._store(max_steps=whole(self.max_steps, "max_steps", error=EstimatorError))
+
+    def around(self, setting: Setting[Any, Any]) -> Neighbourhood:
+        """The setting with its cut, once it is certain that the estimator exists there."""
+        around = Neighbourhood(setting, self.max_steps)
+        if not around.tabular:
+            raise EstimatorError(
+                "weak-derivative needs a tabular model. Use reinforce, model-based or spsa."
+            )
+        options.require_episodes(setting.mdp, self.spec)
+        if around.cut is None and setting.mdp.gamma == 1:
+            # A branch may begin with an action that the policy itself never takes.
+            policy = setting.policy
+            options.require_ending(
+                dataclasses.replace(policy, probabilities=policy.centre), self.spec
+            )
+        return around
+
+    def moments(self, setting: Setting[Any, Any]) -> Moments:
+        """The mean is the gradient of the return up to the cut."""
+        return Moments(setting, self, frozen(self.around(setting).gradient()))
