@@ -1,7 +1,7 @@
 """The named problems: one TOML file each. Listing them needs no numerical library."""
 
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ class Problem(Printable):
 
 
 @dataclass(frozen=True, repr=False)
-class Catalogue(Printable):
+class Catalogue(Printable, Sequence[Problem]):
     """A sequence of problems, in order of name."""
 
     problems: tuple[Problem, ...]
@@ -39,9 +39,6 @@ class Catalogue(Printable):
     def summary(self) -> Summary:
         rows = [(problem.name, problem.teaches, problem.source) for problem in self]
         return Summary(f"{len(self)} problems", ("name", "teaches", "source"), rows)
-
-    def __iter__(self) -> Iterator[Problem]:
-        return iter(self.problems)
 
     def __len__(self) -> int:
         return len(self.problems)
