@@ -1,0 +1,95 @@
+"""A user's function from a batch to a weight per step, as an estimator."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from tabpg.arrays import flag, fraction, whole
+from tabpg.errors import EstimatorError
+from tabpg.estimators import options
+from tabpg.estimators.backends import check_backend
+from tabpg.estimators.base import Estimator, NotExactError
+from tabpg.estimators.batch import DEFAULT_LAM, Batch
+from tabpg.estimators.groups import episode_count
+from tabpg.estimators.layouts import check_layout
+from tabpg.estimators.setting import Setting
+from tabpg.models.mdp import MDP
+
+if TYPE_CHECKING:
+    from tabpg.estimators.exact_moments import Moments
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Custom(Estimator):
+    """Σ γᵗ ψ · function(batch). tabpg supplies the score, the mask and γᵗ.
+
+    `discount_states=False` leaves γᵗ out, for weights that carry it or are meant to lack it.
+
+    A function whose weights depend on other episodes needs their number. With `group`, that many
+    episodes share a start state, and `batch` is the number of episodes in one call (one group,
+    unless given). One estimate is then the mean over a call's episodes.
+
+    `critic` (exact unless given) and `lam` set the batch's values and advantages. A function that
+    edits the batch's arrays needs `in_place=True`.
+    """
+
+    name = "custom"
+    function: Callable[[Batch], Any]
+    _: KW_ONLY
+    layout: str = "padded"
+    time_major: bool = False
+    backend: str = "numpy"
+    group: int | None = None
+    batch: int | None = None
+    critic: Any = None
+    lam: float = DEFAULT_LAM
+    max_steps: int | None = None
+    discount_states: bool = True
+    in_place: bool = False
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise EstimatorError(
+                f"Custom was given a {type(self.function).__name__}. Give it a function from a "
+                "batch to a weight per step."
+            )
+        check_layout(self.layout, self.time_major)
+        check_backend(self.backend)
+        self._store(
+            group=None if self.group is None else episode_count(self.group, "group", 1),
+            batch=None if self.batch is None else episode_count(self.batch, "batch", 1),
+            critic=options.table_option(self.critic, "critic", ("exact",), "exact"),
+            lam=fraction(self.lam, "lam", EstimatorError),
+            discount_states=flag(self.discount_states, "discount_states", EstimatorError),
+            in_place=flag(self.in_place, "in_place", EstimatorError),
+        )
+        if self.max_steps is not None:
+            self._store(max_steps=whole(self.max_steps, "max_steps", error=EstimatorError))
+        if self.episodes % (self.group or 1):
+            raise EstimatorError(
+                f"batch is {self.batch}, which is not a whole number of groups of {self.group}. "
+                "It counts episodes, so use a multiple of the group."
+            )
+
+    @property
+    def episodes(self) -> int:
+        """How many episodes make one estimate."""
+        return self.batch or self.group or 1
+
+    @property
+    def function_name(self) -> str:
+        function = self.function.func if isinstance(self.function, partial) else self.function
+        return str(getattr(function, "__name__", type(function).__name__))
+
+    @property
+    def spec(self) -> str:
+        _, *rest = super().spec.split(",")
+        return ",".join([f"custom:{self.function_name}", *rest])
+
+    def moments(self, setting: Setting[Any, Any]) -> "Moments":
+        from tabpg.estimators.custom_moments import custom_moments
+
+        if not isinstance(setting.mdp, MDP):
+            raise NotExactError(f"{self.spec} has exact moments on tabular models only.")
+        return custom_moments(self, setting)

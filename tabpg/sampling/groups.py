@@ -1,0 +1,47 @@
+"""The job that runs a group estimator."""
+
+import numpy as np
+from numpy import uint64
+
+from tabpg.arrays import Floats, Integers
+from tabpg.estimators.base import Estimator
+from tabpg.estimators.group_weights import Normalising, episode_returns, group_weights
+from tabpg.estimators.groups import GroupEstimator
+from tabpg.estimators.setting import TabularSetting
+from tabpg.jit import kernel
+from tabpg.sampling.accumulate import Sums
+from tabpg.sampling.episodes import steps_of
+from tabpg.sampling.jobs import Job
+from tabpg.sampling.project import cost_of, new_scratch, policy_projector, project
+from tabpg.sampling.walk import draw_episodes, make_walker
+
+
+def group_job(setting: TabularSetting, estimator: Estimator, variance: bool) -> Job:
+    """Estimate i is made of the episodes from i · group on."""
+    assert isinstance(estimator, GroupEstimator)
+    walker = make_walker(setting.policy, estimator.member_rule(setting).steps)
+    how, gamma = estimator.normalising, setting.mdp.gamma
+    steps = steps_of(walker, how.group)
+    projector, finish = policy_projector(setting.policy, steps, variance)
+
+    def add(key: uint64, first: int, count: int, sums: Sums) -> int:
+        episodes = draw_episodes(walker, key, first * how.group, count * how.group, how.group)
+        weights = _weigh_in_place(how, gamma, episodes.offsets, episodes.rewards)
+        project(projector, episodes, how.group, weights, weights, new_scratch(projector), sums)
+        return len(weights)
+
+    return Job(add, projector.size, finish, steps, cost_of(projector, steps) + 4 * how.group)
+
+
+@kernel
+def _weigh_in_place(how: Normalising, gamma: float, offsets: Integers, rewards: Floats) -> Floats:
+    """Replace each step's reward by its episode's weight."""
+    returns, sizes = episode_returns(offsets, rewards, gamma)
+    lengths = np.empty(len(returns), np.int64)
+    for episode in range(len(lengths)):
+        lengths[episode] = offsets[episode + 1] - offsets[episode]
+    weights = group_weights(how, returns, sizes, lengths)
+    for episode in range(len(lengths)):
+        for step in range(offsets[episode], offsets[episode + 1]):
+            rewards[uint64(step)] = weights[episode]
+    return rewards
