@@ -10,6 +10,7 @@ from numbers import Integral, Real
 from typing import Any, ClassVar
 
 SHOWN_ROWS = 12
+_WIDEST_WORD = 48
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,8 @@ class Summary:
     notes: Sequence[str] = ()
 
     def text(self) -> str:
-        parts = [plain(self.title), *([self._table()] if self.rows else [])]
-        return "\n".join([*parts, *map(plain, self.notes)])
+        parts = [plain(self.title), *([f"\n{self._table()}\n"] if self.rows else [])]
+        return "\n".join([*parts, *map(plain, self.notes)]).rstrip()
 
     def html(self) -> str:
         def tag(name: str, value: Any) -> str:
@@ -41,20 +42,34 @@ class Summary:
 
     def _table(self) -> str:
         from rich import box
+        from rich.cells import cell_len
         from rich.console import Console
         from rich.table import Table
         from rich.text import Text
 
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+        texts = [[cell(value) for value in row] for row in self.rows]
+        least = 0
         for index, column in enumerate(self.columns):
+            # Headings and sentences wrap, but a number or a name stays in one piece.
+            words = [
+                word for text in (column, *(row[index] for row in texts)) for word in text.split()
+            ]
+            widest = min(max(map(cell_len, words), default=1), _WIDEST_WORD)
+            least += widest + 2
             numeric = any(isinstance(row[index], Real | Figure) for row in self.rows)
+            fixed = numeric and all(" " not in row[index] for row in texts)
             table.add_column(
-                Text(plain(column)), justify="right" if numeric else "left", overflow="fold"
+                Text(plain(column)),
+                justify="right" if numeric else "left",
+                overflow="fold",
+                min_width=widest,
+                width=widest if fixed and len(self.columns) > 5 else None,
             )
-        for row in self.rows:
-            table.add_row(*(Text(cell(value)) for value in row))
+        for row in texts:
+            table.add_row(*map(Text, row))
         output = io.StringIO()
-        width = max(shutil.get_terminal_size((120, 24)).columns, 80)
+        width = max(shutil.get_terminal_size((110, 24)).columns, least)
         Console(file=output, width=width, color_system=None, force_jupyter=False).print(table)
         return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 

@@ -26,7 +26,7 @@ _START_DRAW, _NOISE_STREAM = 0, 2**63 - 1
 
 
 class Walker(NamedTuple):
-    """A model under a policy. One alias row per state chooses the action and its outcome at once."""
+    """A model under a policy. One alias row per state chooses action and outcome at once."""
 
     slots: Words  # One table over all outcomes for each layer of the policy.
     layer_size: int  # The distance between layers, and 0 for a stationary policy.
