@@ -10,7 +10,7 @@ import scipy.sparse as sp
 from tabpg.arrays import Floats, Integers
 from tabpg.formats.cassandra_cells import ANY, Cells
 from tabpg.formats.cassandra_preamble import Items, Preamble
-from tabpg.formats.cassandra_tokens import TABLES, Statement, Tokens
+from tabpg.formats.cassandra_tokens import TABLES, Statement, Tokens, is_number
 from tabpg.formats.defaults import noting_gamma
 from tabpg.formats.text import read_text
 from tabpg.models.expansion import MAX_EXPANDED_OUTCOMES, check_expansion
@@ -71,7 +71,7 @@ class _Tables:
         index = [items.index(self.tokens, at) for items, at in zip(axes, fields, strict=False)]
         if len(index) == len(axes) and len(values) == 1:
             cells.set(index, self._value(key, values[0]), values[0])
-        elif len(values) == 1 and self.tokens.words[values[0]].lower() in _SHORTHANDS:
+        elif self._is_shorthand(values):
             self._add_shorthand(key, index, head, values[0])
         else:
             self._add_block(key, index, head, values)
@@ -83,8 +83,6 @@ class _Tables:
         """The fields and values, allowing for the colons and fields that some writers add."""
         key, _, fields, values = statement
         axes, shape, words = self.axes[key], self.cells[key].shape, self.tokens.words
-        if len(fields) == len(axes) and len(values) == 1 and key == "R":
-            return fields, values
         unseen = key == "R" and "O" not in self.axes
         if unseen and len(fields) + len(values) == 5 and len(fields) > 3:
             if words[fields[3]] not in ("*", "0"):
@@ -95,17 +93,21 @@ class _Tables:
                 )
             return fields[:3], values or range(fields[4], fields[4] + 1)
         # After a colon, the first value looks like one more field.
-        last = len(fields) - 1
-        if last < len(axes) and axes[last].find(words[fields[last]]) is not None:
-            # Nothing checks rewards later, so a miscounted row of them must not be taken for this.
-            if key == "R" or len(values) == prod(shape[last + 1 :]):
+        depth, word = len(fields), words[fields[-1]]
+        if depth <= len(axes):
+            # No sum checks rewards later, so a wrong index or count must not pass for that form.
+            if key == "R" and word.isdecimal():
                 return fields, values
-        elif not values and words[fields[last]].lower() in _SHORTHANDS:
-            return fields[:last], range(fields[last], values.stop)
-        counted = last and len(values) + 1 == prod(shape[last:])
-        if counted and not words[fields[last]][0].isalpha():
-            return fields[:last], range(fields[last], values.stop)
+            whole = len(values) == prod(shape[depth:]) or self._is_shorthand(values)
+            if whole and axes[depth - 1].find(word) is not None:
+                return fields, values
+        more = range(fields[-1], values.stop)
+        if self._is_shorthand(more) or (len(more) == prod(shape[depth - 1 :]) and is_number(word)):
+            return fields[:-1], more
         return fields, values
+
+    def _is_shorthand(self, values: range) -> bool:
+        return len(values) == 1 and self.tokens.words[values[0]].lower() in _SHORTHANDS
 
     def _value(self, key: str, position: int) -> float:
         value = self.tokens.number(position)
@@ -206,7 +208,7 @@ class _Tables:
             raise self.tokens.error(
                 self._end_of("T"),
                 f"after the last T statement, the row for action {label(actions.names, action)}, "
-                f"state {label(states.names, state)} is all zero. Give probabilities that sum to 1.",
+                f"state {label(states.names, state)} is all zero. It must sum to 1.",
             )
 
     def _check_pairing(self) -> None:

@@ -43,7 +43,7 @@ class Cells:
     def set_many(self, index: Sequence[Any], values: Floats, positions: Any) -> None:
         """Each field of `index` is one number for all the values, or an array like them."""
         self._blocks.append(np.broadcast_arrays(*index, values, positions))
-        self.covered += len(values) * self.width([i if np.isscalar(i) else 0 for i in index])
+        self.covered += len(values) * self.width([i if isinstance(i, int) else 0 for i in index])
 
     def at(self, *index: Integers) -> tuple[Floats, Integers]:
         """The value of each cell, and the position that set it. A cell never set has 0 and −1."""

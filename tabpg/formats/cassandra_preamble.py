@@ -9,7 +9,7 @@ import numpy as np
 from tabpg.arrays import Floats
 from tabpg.errors import ModelError, TooLargeError, suggest
 from tabpg.formats.cassandra_cells import ANY
-from tabpg.formats.cassandra_tokens import Statement, Tokens
+from tabpg.formats.cassandra_tokens import PREAMBLE, Statement, Tokens, is_number
 from tabpg.models import settings
 from tabpg.models.expansion import MAX_NAMED_STATES, check_expansion
 from tabpg.models.inputs import Names
@@ -77,9 +77,10 @@ class Preamble:
             )
         _, head, _, values = self._given[key]
         words = tokens.words[values.start : values.stop]
-        if len(words) > 1 or not _is_number(words[0]):
+        if len(words) > 1 or not is_number(words[0]):
             if "*" in words:
                 raise tokens.error(head, f"one of the {key} is named *. Rename it.")
+            self._check_for_keywords(values)
             try:
                 return Items(key[:-1], len(words), settings.names(words, None, key))
             except ModelError as cause:
@@ -93,6 +94,17 @@ class Preamble:
         if not (count >= 1 and count.is_integer()):
             raise tokens.error(head, f"{key} is {count:g}; give a count of 1 or more, or names.")
         return Items(key[:-1], int(count))
+
+    def _check_for_keywords(self, names: range) -> None:
+        """Without its colon, a line such as `start uniform` would pass for two more names."""
+        tokens, inner = self._tokens, names[1:-1]
+        words = tokens.words[inner.start : inner.stop]
+        for key in PREAMBLE:
+            if key not in self._given and key in words:
+                position = inner[words.index(key)]
+                before, here, after = map(tokens.place, range(position - 1, position + 2))
+                if before != here == after:
+                    raise tokens.missing_colon(position)
 
     def _check_size(self) -> None:
         pairs = self.states.count * self.actions.count
@@ -146,7 +158,7 @@ class Preamble:
         if key == "start" and not one_state:
             if [word.lower() for word in words] == ["uniform"]:
                 return np.full(states.count, 1 / states.count)
-            if _is_number(words[0]) and (len(words) > 1 or states.count == 1):
+            if is_number(words[0]) and (len(words) > 1 or states.count == 1):
                 return self._start_vector(head, values)
         chosen = np.zeros(states.count, bool)
         for index in {states.index(tokens, position) for position in values}:
@@ -179,11 +191,3 @@ class Preamble:
 
 def _is_count(word: str) -> bool:
     return word.isdecimal() and len(word) < 19
-
-
-def _is_number(word: str) -> bool:
-    try:
-        float(word)
-    except ValueError:
-        return False
-    return not word.isalpha()  # "inf" and "nan" can be names.

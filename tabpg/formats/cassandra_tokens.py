@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from difflib import get_close_matches
 from itertools import islice
 from typing import NamedTuple
 
@@ -40,6 +41,12 @@ class Tokens:
 
     def error(self, position: int, fault: str) -> ModelError:
         return ModelError(f"{self.place(position)}: {fault}")
+
+    def missing_colon(self, position: int) -> ModelError:
+        found = self.quote(position + 1)
+        return self.error(
+            position, f"expected a colon after {self.words[position]}, found {found}."
+        )
 
     def quote(self, position: int) -> str:
         if position >= len(self.words):
@@ -81,7 +88,11 @@ class Tokens:
         if key == "start" and following[1:] == [":"] and following[0].lower() in _START_LISTS:
             return f"start {following[0].lower()}", head + 2
         if key:
-            raise self.error(head, f"expected a colon after {word}, found {self.quote(head + 1)}.")
+            raise self.missing_colon(head)
+        # Before a misspelt keyword, R or T is more likely to be the last of a list of names.
+        misspelt = get_close_matches(word[:40].lower(), PREAMBLE)
+        if head and self.words[head - 1] in TABLES and not misspelt:
+            raise self.missing_colon(head - 1)
         expected = "a number or a keyword" if head else "a keyword such as discount"
         raise self.error(
             head,
@@ -95,3 +106,11 @@ class Tokens:
             return len(self.words)
         listing = head > position and self.words[head].lower() in _START_LISTS
         return max(head - (listing and self.words[head - 1].lower() == "start"), position)
+
+
+def is_number(word: str) -> bool:
+    try:
+        float(word)
+    except ValueError:
+        return False
+    return not word.isalpha()  # "inf" and "nan" can be names.

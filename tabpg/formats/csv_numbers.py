@@ -24,7 +24,7 @@ _DIGITS = re.compile(
     r"(?:(?!(?P=group))[.,](?P<decimals>\d*))?(?:[eE](?P<exponent>[-+]?\d{1,4}))?"
 )
 _SIGNED = re.compile(r"[$€£¥]? ?(?P<sign>[-+]?) ?[$€£¥]? ?(?P<body>.*?) ?(?P<unit>[%$€£¥]?)")
-_TYPOGRAPHY = str.maketrans("−–\xa0\u202f\u2009’", "--   '")
+_TYPOGRAPHY = str.maketrans("−–\xa0\u202f\u2009’－．，％", "--   '-.,%")
 
 
 class _AmbiguousError(ValueError):

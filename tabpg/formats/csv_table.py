@@ -2,10 +2,10 @@
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -24,16 +24,22 @@ _SPELLINGS = {
 }
 _COLUMN_OF = {word: column for column, words in _SPELLINGS.items() for word in words.split()}
 _DELIMITERS = ",;\t| "
+_UNIT = re.compile(r"(?:[-%$€£]?|\(\D*\)|\[\D*\]) *")
+_TOTAL = re.compile(r"|(?:grand |sub)?(?:total|sum|gesamt|somme|mean|average|count).*", re.I)
 _HEADER_LINES = 200
 # Few enough rows that they stay in the cache and never wake the garbage collector.
 _CHUNK = 256
+_PAGE = 16_384
 
 JOINT = "\0"
 """Joins the cells of a block. `read_text` refuses any file that holds it."""
 
 
 class Table:
-    """`blocks[column]` holds the column's cells, joined in runs to save memory."""
+    """`blocks[column]` holds the column's cells as text, joined in runs to save memory.
+
+    How to read a cell such as "1,234" is known only once the whole file has been seen.
+    """
 
     def __init__(self, text: str, source: str) -> None:
         self.source = source
@@ -46,9 +52,6 @@ class Table:
         self._skipped: list[int] = []
         self._read_rows()
 
-    def cells(self, column: str) -> Iterator[list[str]]:
-        return (block.split(JOINT) for block in self.blocks[column])
-
     def place(self, row: int) -> str:
         """The file and line of a row of outcomes."""
         rows_before = np.array(self._skipped) - np.arange(len(self._skipped))
@@ -58,15 +61,22 @@ class Table:
         return ModelError(f"{self.place(row)}: {fault}")
 
     def _records(self) -> Any:
-        lines = io.StringIO(self._text, newline="")
-        lines.seek(self._offset)
+        lines = itertools.chain.from_iterable(self._pages())
         return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
+
+    def _pages(self) -> Iterator[io.StringIO]:
+        """The text in whole lines. One StringIO of it all would take four bytes a character."""
+        start = self._offset
+        while start < len(self._text):
+            end = self._text.find("\n", start + _PAGE) + 1 or len(self._text)
+            yield io.StringIO(self._text[start:end], newline="")
+            start = end
 
     def _record_place(self, record: int) -> str:
         """Lines are counted only when an error needs one. The header is record −1."""
         records, lines = self._records(), 0
         try:
-            for _ in islice(records, record + 1):
+            for _ in itertools.islice(records, record + 1):
                 lines = records.line_num
         except csv.Error:
             pass
@@ -74,7 +84,7 @@ class Table:
 
     def _find_header(self) -> tuple[int, int, str, list[str]]:
         """The first line that names every column: its offset, number, delimiter and cells."""
-        lines = list(islice(io.StringIO(self._text[:100_000], newline=""), _HEADER_LINES))
+        lines = list(itertools.islice(io.StringIO(self._text[:100_000], newline=""), _HEADER_LINES))
         nearest: tuple[int, int, list[str]] = 0, 1, []
         for number in range(len(lines)):
             for delimiter in _DELIMITERS:
@@ -118,11 +128,10 @@ class Table:
     def _read_rows(self) -> None:
         records, count = self._records(), 0
         remarks: list[str] = []
-        commented = self._text.find("#", self._offset) >= 0
         try:
             next(records)
-            while chunk := list(islice(records, _CHUNK)):
-                columns = None if commented else self._plain_columns(chunk)
+            while chunk := list(itertools.islice(records, _CHUNK)):
+                columns = self._plain_columns(chunk) if count else None  # Units come first.
                 if columns is None:
                     rows = [self._outcome(row, at, remarks) for at, row in enumerate(chunk, count)]
                     columns = list(zip(*filter(None, rows), strict=True))
@@ -141,30 +150,41 @@ class Table:
 
     def _plain_columns(self, rows: list[list[str]]) -> list[tuple[str, ...]] | None:
         """The columns of these rows, if it is plain that every row is an outcome."""
-        if {*map(len, rows)} != {len(self._header)}:
+        try:
+            columns = list(zip(*rows, strict=True))
+        except ValueError:
             return None
-        columns = list(zip(*rows, strict=True))
+        if len(columns) != len(self._header):
+            return None
         probabilities = JOINT.join(columns[self._where["probability"]])
         # Every spelling of that column's heading has a p, and a ruled line has dashes.
         if any(mark in probabilities for mark in ("p", "P", "--")):
             return None
+        if "#" in "".join(columns[0]):
+            return None
         return columns if all(map(str.strip, columns[self._where["action"]])) else None
 
     def _outcome(self, row: list[str], record: int, remarks: list[str]) -> list[str] | None:
-        """The row at the header's width, or None if it is empty, a comment, a heading or a total."""
+        """The row at the header's width, or None for a gap, a comment, a heading or a total."""
         width = len(self._header)
         cells = row[:width] + [""] * (width - len(row))
         state, action, next_state, probability, _ = (
             cells[self._where[column]].strip() for column in REQUIRED
         )
         text = self.delimiter.join(row).strip(f"{_DELIMITERS}\x1a")
-        if not any(map(str.isdigit, probability)) and (
-            not text.strip(f"{_DELIMITERS}-=:+")
-            or text.startswith("#")
-            or (_column(state), _column(probability)) == ("state", "probability")
+        wordy = not any(map(str.isdigit, probability))
+        if wordy and (not text.strip(f"{_DELIMITERS}-=:+") or text.startswith("#")):
+            pass
+        elif wordy and {*map(_column, cells)} >= {*REQUIRED}:
+            if [*map(_column, cells)] != [*map(_column, self._header)]:
+                raise ModelError(
+                    f"{self._record_place(record)}: this header differs from the first. Put every "
+                    "row under one header."
+                )
+        elif (record == 0 and all(map(_UNIT.fullmatch, cells[:width]))) or (
+            not (action or next_state or _looks_like_outcome(cells))
+            and (not probability or _TOTAL.fullmatch(state))
         ):
-            self._require_same_header(cells, text, record)
-        elif not action and not next_state and not _looks_like_outcome(cells):
             remarks.append(text)
         elif any(map(str.strip, row[width:])) or len(row) == 1:
             raise ModelError(
@@ -176,14 +196,6 @@ class Table:
             return cells
         self._skipped.append(record)
         return None
-
-    def _require_same_header(self, cells: list[str], text: str, record: int) -> None:
-        named = [_column(cell) for cell in cells]
-        if "state" in named and named != [*map(_column, self._header)] and text[0] != "#":
-            raise ModelError(
-                f"{self._record_place(record)}: this header differs from the first. Put every row "
-                "under one header."
-            )
 
 
 def listing(texts: Sequence[str], most: int = 5) -> str:

@@ -59,7 +59,7 @@ def from_quantecon(
         raise ModelError(f"beta is {beta!r} and gamma is {options['gamma']!r}. Give only one.")
     options = noting_gamma(options)
     R = floats(R, "R", ModelError, finite=False)
-    Q = Q if sp.issparse(Q) else floats(Q, "Q", ModelError, finite=False)
+    Q = Q if _is_sparse(Q) else floats(Q, "Q", ModelError, finite=False)
     by_pairs = s_indices is not None or a_indices is not None
     if not by_pairs and R.ndim == 2 and Q.shape == (*R.shape, len(R)):
         return MDP(Q, R, **options)
@@ -98,15 +98,19 @@ def _from_solver(solver: Any, given: dict[str, Any]) -> MDP:
     return from_mdptoolbox(solver.P, solver.R, **own | given).replace(**objective)
 
 
+def _is_sparse(value: Any) -> bool:
+    return sp.issparse(value)  # Its stub would narrow the value to a type that has no shape.
+
+
 def _is_matrices(value: Any) -> bool:
     """Whether this is one matrix per action."""
-    if sp.issparse(value):
+    if _is_sparse(value):
         return value.ndim == 3
     if not isinstance(value, list | tuple | np.ndarray) or getattr(value, "ndim", 1) == 0:
         return False
     if not len(value) or isinstance(value, np.matrix):
         return False
-    return sp.issparse(value[0]) or floats(value[0], "An array", ModelError, False).ndim == 2
+    return _is_sparse(value[0]) or floats(value[0], "An array", ModelError, False).ndim == 2
 
 
 def _interleaved(matrices: Any, what: str) -> sp.csr_array:
@@ -114,13 +118,13 @@ def _interleaved(matrices: Any, what: str) -> sp.csr_array:
     rule = "it must be (A, S, S), or a list of A square matrices of one size."
     if not _is_matrices(matrices):
         raise ModelError(f"{what} is not a matrix for each action; {rule}")
-    if sp.issparse(matrices):
+    if _is_sparse(matrices):
         n_actions, height, width = matrices.shape
         flat = sp.csr_array(matrices.reshape(-1, width))
         matrices = [flat[a * height : (a + 1) * height] for a in range(n_actions)]
-    blocks = []
+    blocks: list[Any] = []
     for action, matrix in enumerate(matrices):
-        if not sp.issparse(matrix):
+        if not _is_sparse(matrix):
             matrix = floats(matrix, f"{what}[{action}]", ModelError, finite=False)
         if matrix.ndim != 2 or matrix.shape != (blocks or [matrix])[0].shape[1:] * 2:
             raise ModelError(
@@ -139,10 +143,10 @@ def _toolbox_rewards(R: Any, n_states: int, n_actions: int) -> Any:
         if matrix.shape == (n_states * n_actions, n_states):
             return matrix
         shape: tuple[int, ...] = (matrix.shape[0] // matrix.shape[1], *matrix.shape[1:] * 2)
-    elif sp.issparse(R) and R.shape != (n_states, n_actions):
+    elif _is_sparse(R) and R.shape != (n_states, n_actions):
         shape = R.shape
     else:
-        table = floats(R.toarray() if sp.issparse(R) else R, "R", ModelError, finite=False)
+        table = floats(R.toarray() if _is_sparse(R) else R, "R", ModelError, finite=False)
         if isinstance(R, tuple) and all(isinstance(item, np.ndarray) for item in R):
             table = table.T
         if table.shape in ((n_states,), (n_states, n_actions)):

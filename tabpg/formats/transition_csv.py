@@ -4,7 +4,8 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from itertools import count
+from dataclasses import replace
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,14 @@ import numpy as np
 from tabpg.arrays import Flags, Integers
 from tabpg.errors import ModelError
 from tabpg.formats.csv_numbers import read_numbers
-from tabpg.formats.csv_table import Table, listing
+from tabpg.formats.csv_table import JOINT, Table, listing
 from tabpg.formats.text import read_text
 from tabpg.models.inputs import Names
 from tabpg.models.mdp import MDP
 from tabpg.models.outcomes import Columns
 
 _ID = re.compile(r"(?:0|-?[1-9][0-9]{0,17})(?:[.,]0{1,2})?")
+_PLAIN_IDS = re.compile(r"(?:(?:0|[1-9][0-9]{0,17}+)(?:\0(?!\Z)|\Z))++")
 _TRUE = {"true", "t", "yes", "y", "1", "x", "wahr", "vrai", "verdadero", "vero", "waar"}
 _FALSE = {"false", "f", "no", "n", "0", "", "falsch", "faux", "falso", "onwaar"}
 
@@ -34,13 +36,16 @@ def read_csv(path: str | os.PathLike[str], *, idoutcome: Any = None) -> MDP:
     probability, reward = read_numbers(table)
     (state, next_state), states = _labels(table, "state", "next_state")
     (action,), actions = _labels(table, "action")
-    _check_lookalikes(table, states, state, next_state)
-    fields = [state, action, next_state, probability, reward]
-    if "terminated" in table.blocks:
-        fields.append(_flags(table))
+    _check_states(table, states, state, next_state)
+    _check_lookalikes(table, "action", actions, np.ones(len(actions), bool), [action])
+    terminated = _flags(table) if "terminated" in table.blocks else np.zeros(len(state), bool)
+    fields: list[Any] = [state, action, next_state, probability, reward, terminated]
     rows = _chosen_rows(table, idoutcome, state * np.int64(len(actions)) + action)
     if rows is not None:
         fields = [field[rows] for field in fields]
+
+    def place(row: int) -> str:
+        return table.place(row if rows is None else int(rows[row]))
 
     idle = np.flatnonzero(np.bincount(fields[0], minlength=len(states)) == 0).tolist()
     if idle:
@@ -48,7 +53,7 @@ def read_csv(path: str | os.PathLike[str], *, idoutcome: Any = None) -> MDP:
         table.notes.append(f"These states have no rows, so they are terminal: {named}.")
     state_names, action_names = _names(table, states, "state"), _names(table, actions, "action")
     return MDP.from_columns(
-        Columns(*fields, place=lambda row: table.place(row if rows is None else int(rows[row]))),
+        replace(Columns(*fields), place=place),
         len(states),
         len(actions),
         state_names=state_names,
@@ -57,64 +62,56 @@ def read_csv(path: str | os.PathLike[str], *, idoutcome: Any = None) -> MDP:
     )
 
 
-def _distinct(table: Table, *columns: str) -> tuple[list[Integers], list[str]]:
-    """Each cell's number among the distinct texts, in order of first appearance, and the texts."""
+def _distinct(table: Table, *columns: str) -> tuple[Integers, list[str]]:
+    """A row per column of each cell's position among the distinct texts; and those, trimmed."""
     index: dict[str, int] = defaultdict(count().__next__)
-    numbers = [
-        np.concatenate(
-            [np.fromiter(map(index.__getitem__, run), np.int32) for run in table.cells(column)]
-        )
-        for column in columns
-    ]
-    return numbers, [unicodedata.normalize("NFC", text.strip()) for text in index]
+    blocks = [block for column in columns for block in table.blocks[column]]
+    cells = chain.from_iterable(block.split(JOINT) for block in blocks)
+    codes = np.fromiter(map(index.__getitem__, cells), np.int32).reshape(len(columns), -1)
+    return codes, [unicodedata.normalize("NFC", text.strip()) for text in index]
 
 
-def _labels(table: Table, *columns: str) -> tuple[list[Integers], list[str]]:
-    numbers, texts = _distinct(table, *columns)
+def _labels(table: Table, *columns: str) -> tuple[Integers, list[str]]:
+    """A row per column of each cell's index; and the labels, as met or, for ids, in order."""
+    blocks = [block for column in columns for block in table.blocks[column]]
+    if all(map(_PLAIN_IDS.fullmatch, blocks)):
+        ids = np.fromstring(" ".join(blocks).replace(JOINT, " "), np.int64, sep=" ")
+        return _ranked(ids.reshape(len(columns), -1))
+    codes, texts = _distinct(table, *columns)
     if "" in texts:
-        blank = np.array([not text for text in texts])
-        for column, cells in zip(columns, numbers, strict=True):
-            if blank[cells].any():
-                row = int(blank[cells].argmax())
-                raise table.error(row, f"the {column} is empty. Fill it in on every row.")
+        row, column = np.argwhere(np.array([not text for text in texts])[codes].T)[0].tolist()
+        raise table.error(row, f"the {columns[column]} is empty. Fill it in on every row.")
     if all(map(_ID.fullmatch, texts)):
         # A data frame writes the id 1 as 1.0 once its column has held a missing value.
-        ids = [int(text.replace(",", ".").partition(".")[0]) for text in texts]
-        ordered, renumbered = np.unique(ids, return_inverse=True)
-        names = list(map(str, ordered.tolist()))
+        return _ranked(np.array([int(_folded(text)) for text in texts])[codes])
+    index = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+    return np.array([index[text] for text in texts], np.int32)[codes], list(index)
+
+
+def _ranked(ids: Integers) -> tuple[Integers, list[str]]:
+    ranks: Integers
+    if ids.min() >= 0 and ids.max() <= ids.size:  # The usual case needs no sort.
+        present = np.bincount(ids.ravel()) > 0
+        ordered, ranks = np.flatnonzero(present), (np.cumsum(present, dtype=np.int32) - 1)[ids]
     else:
-        index = {text: number for number, text in enumerate(dict.fromkeys(texts))}
-        renumbered, names = np.array([index[text] for text in texts]), list(index)
-    return [renumbered.astype(np.int32)[cells] for cells in numbers], names
+        ordered, ranks = np.unique(ids, return_inverse=True)
+    return ranks.reshape(ids.shape), list(map(str, ordered.tolist()))
 
 
 def _names(table: Table, labels: list[str], what: str) -> Names:
     """None for the ids 0, 1, 2 and so on, which are their own indices."""
-    if all(label == str(number) for number, label in enumerate(labels)):
+    if not all(map(_ID.fullmatch, labels)):
+        return tuple(labels)
+    if (labels[0], labels[-1]) == ("0", str(len(labels) - 1)):
         return None
-    if all(map(_ID.fullmatch, labels)):
-        table.notes.append(
-            f'The {what} ids are kept as names, in order: "{labels[0]}" has the index 0.'
-        )
+    table.notes.append(f'The {what} ids are kept as names, in order: "{labels[0]}" has index 0.')
     return tuple(labels)
 
 
-def _check_lookalikes(
-    table: Table, names: list[str], state: Integers, next_state: Integers
-) -> None:
+def _check_states(table: Table, names: list[str], state: Integers, next_state: Integers) -> None:
     """A slip in a state's name would silently make a new state, so refuse the likely ones."""
     left, entered = (np.bincount(cells, minlength=len(names)) > 0 for cells in (state, next_state))
-    if left.all() and entered.all():
-        return
-    folded = [_folded(name) for name in names]
-    live = {folded[number]: number for number in np.flatnonzero(left).tolist()}
-    for number in np.flatnonzero(~left).tolist():
-        if folded[number] in live:
-            raise table.error(
-                int((next_state == number).argmax()),
-                f"the state {names[number]!r} has no rows, but {names[live[folded[number]]]!r} "
-                "does. Spell them alike or, if they differ, rename one.",
-            )
+    _check_lookalikes(table, "state", names, ~(left & entered), [state, next_state])
     if all(name.startswith("#") for name in names):
         return
     for number in np.flatnonzero(~entered).tolist():
@@ -126,12 +123,31 @@ def _check_lookalikes(
             )
 
 
+def _check_lookalikes(
+    table: Table, what: str, names: list[str], suspect: Flags, columns: list[Integers]
+) -> None:
+    if not suspect.any() or all(name.isdecimal() for name in names):
+        return
+    first: dict[str, int] = {}
+    for number, name in enumerate(names):
+        twin = first.setdefault(_folded(name), number)
+        if twin != number and (suspect[number] or suspect[twin]):
+            raise table.error(
+                int((np.array(columns) == number).any(axis=0).argmax()),
+                f"the {what} {name!r} is nearly the same as {names[twin]!r}. Spell them alike or, "
+                "if they differ, rename one.",
+            )
+
+
 def _folded(name: str) -> str:
     """Without what a typist or a spreadsheet changes. Single letters often differ by case alone."""
     if _ID.fullmatch(name):
         return re.split("[.,]", name)[0]
-    name = re.sub(r"[\s\u200b\ufeff]", "", name)
-    return name.casefold() if len(name) > 1 else name
+    if not name.isascii():
+        name = re.sub("[\u200b\ufeff]", "", unicodedata.normalize("NFKC", name))
+    if name.endswith(".") and name[:-1].isalnum():
+        name = name[:-1]
+    return " ".join(name.casefold().split()) if len(name) > 1 else name
 
 
 def _flags(table: Table) -> Flags:

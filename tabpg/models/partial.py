@@ -140,6 +140,8 @@ def with_memory(mdp: MDP, k: int) -> MDP:
     windows = [(*earlier, seen[state]) for state, earlier in nodes]
     index = {window: number for number, window in enumerate(dict.fromkeys(windows))}
 
+    start = mdp.start[mdp.start > 0]
+
     def spell(window: tuple[int, ...]) -> str:
         return " > ".join(map(mdp.observation_name, window))
 
@@ -152,7 +154,7 @@ def with_memory(mdp: MDP, k: int) -> MDP:
         len(nodes),
         mdp.n_actions,
         **_inherited(mdp, [f"The policy sees the last {k} observations."]),
-        start=np.pad(mdp.start[mdp.start > 0], (0, len(nodes) - np.count_nonzero(mdp.start))),
+        start=np.pad(start, (0, len(nodes) - len(start))),
         observation=[index[window] for window in windows],
         state_names=[name(*node) for node in nodes],
         observation_names=map(spell, index),
@@ -193,9 +195,8 @@ def _require_model(model: Any, caller: str) -> None:
 def _select(model: MDP, outcomes: Integers) -> Columns:
     every = model.columns
     fields = ("state", "action", "next_state", "probability", "reward", "terminated", "noise")
-    return Columns(
-        *(np.broadcast_to(getattr(every, field), len(model.pairs))[outcomes] for field in fields)
-    )
+    arrays: list[Any] = [np.broadcast_to(getattr(every, key), len(model.pairs)) for key in fields]
+    return Columns(*(array[outcomes] for array in arrays))
 
 
 def _inherited(model: MDP, notes: list[str]) -> dict[str, Any]:
