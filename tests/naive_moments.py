@@ -96,7 +96,7 @@ def sources_by_enumeration(mdp, policy, estimator):
 
 
 def score_terms(mdp, policy, estimator):
-    """(episodes, steps, S, d): what a baseline of 1 at each step and state takes off the estimate."""
+    """(episodes, steps, S, d): what a baseline of 1 at each step and state takes away."""
     paths = paths_of(mdp, policy, estimator)
     steps = mdp.horizon or estimator.max_steps
     drawn = getattr(estimator, "behaviour", None) or policy
@@ -110,3 +110,13 @@ def score_terms(mdp, policy, estimator):
             ratio *= pi[t][s, a] / mu[t][s, a]
             terms[episode, t, s] = alpha**t * ratio * psi[t][s, a]
     return terms
+
+
+def three_state():
+    """The model of Baxter, Bartlett and Weaver, and the policy at which it is usually quoted."""
+    P = np.array([[[0, 0.8, 0.2], [0, 0.2, 0.8]]] * 3)
+    P[1] = P[1][:, [1, 0, 2]]
+    phi = np.array([[12, 6], [6, 12], [5, 5]]) / 18
+    features = np.einsum("ab,sf->sabf", np.eye(2), phi).reshape(3, 2, 4)
+    mdp = tabpg.MDP(P, np.broadcast_to([0.0, 0, 1], P.shape), average=True)
+    return mdp, tabpg.Gibbs(features, [1, 1, -1, -1])

@@ -13,7 +13,7 @@ from tabpg.estimators.sweeps import Sweeps
 MAX_SECONDS = 60.0
 MAX_BYTES = 4e9
 # Seconds for: an entry of a NumPy pass, a multiply-add in a kernel, and one in a dense solve.
-PASS, CARRY, DENSE = 2e-9, 2e-10, 5e-11
+PASS, CARRY, DENSE = 2e-9, 3e-10, 5e-11
 # How many passes go over a table with an entry per step and outcome, and how many tables are held.
 TABLE_PASSES, TABLES = 40, 12
 # The sparse products that one solve takes, where it iterates.

@@ -6,27 +6,25 @@ it diverges in a communicating class just when that class's spectral radius is a
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.csgraph import connected_components
-from scipy.sparse.linalg import splu
 
 from tabpg.arrays import Flags
+from tabpg.exact.chain import Chain
 
 # A radius this close to 1 cannot be told from 1, at which the sum diverges.
 CRITICAL = 1 - 1e-13
 POWER_STEPS = 300
 
 
-def explosive_states(matrix: sp.csr_array) -> Flags:
-    """The states of the classes in which the powers of a non-negative matrix have no finite sum."""
-    size = matrix.shape[0]
+def explosive_states(chain: Chain, discount: float) -> Flags:
+    """The states of the classes in which the powers of discount·P have no finite sum."""
+    matrix, size = discount * chain.matrix, len(chain.exits)
     if matrix.sum(axis=1).max() < CRITICAL:
         return np.zeros(size, bool)
-    _, labels = connected_components(matrix, connection="strong")
+    labels = chain.components
     order = np.argsort(labels, kind="stable")
     starts = np.flatnonzero(np.diff(labels[order], prepend=-1))
-    entries = matrix.tocoo()
-    inner = entries.data * (labels[entries.row] == labels[entries.col])
-    inside = sp.csr_array((inner, entries.coords), shape=matrix.shape)
+    inside = matrix.copy()
+    inside.data *= np.repeat(labels, np.diff(matrix.indptr)) == labels[matrix.indices]
 
     # For any positive x, a class's radius lies between its least and greatest (Mx)/x.
     x = np.ones(size)
@@ -47,6 +45,8 @@ def explosive_states(matrix: sp.csr_array) -> Flags:
 
 def _radius_is_small(matrix: sp.csr_array) -> bool:
     """cI − M has positive pivots throughout just when M's radius is below c."""
+    from scipy.sparse.linalg import splu
+
     shifted = sp.csc_array(CRITICAL * sp.eye_array(matrix.shape[0]) - matrix)
     try:
         factors = splu(shifted, "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})

@@ -5,6 +5,7 @@ all) and a field has T + 1. Without a cut, both have one. So `field[:T]` is alwa
 step, and `field[-T:]` is the field one step later.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -31,7 +32,7 @@ class Links(NamedTuple):
     slots: Integers
 
     def pull(self, weights: Floats, far: Floats, near: Floats, steps: int) -> Floats:
-        """Add to each row of `near` the weighted rows of `far` that it links to, last step first."""
+        """Add to each row of `near` its weighted linked rows of `far`, last step first."""
         _carry(self.normal(), frozen(weights), near, far, steps, False)
         return near
 
@@ -82,7 +83,10 @@ class Graph:
         return self.whole._replace(owners=states, slots=slots_of(states, self.mdp.n_states))
 
     def field(self, *shape: int) -> Floats:
-        return np.zeros(((self.cut or 0) + 1, *shape))
+        """Zeros that begin on a cache line, so that no vector load straddles two."""
+        shape = (self.cut or 0) + 1, *shape
+        room = np.zeros(math.prod(shape) + 8)
+        return room[-room.ctypes.data % 64 // 8 :][: len(room) - 8].reshape(shape)
 
     def by_outcome(self, table: Floats) -> Floats:
         """(layers, outcomes), from (layers, S, A) or (layers, S, 1)."""
@@ -99,7 +103,8 @@ class Graph:
 
     def expected_next(self, table: Floats) -> Floats:
         """(layers, S, A): the mean of a (layers, S) table at the next state."""
-        return (self.mdp.transitions @ table.T).T.reshape(-1, *self.mdp.available.shape)
+        means = np.ascontiguousarray((self.mdp.transitions @ table.T).T)
+        return means.reshape(-1, *self.mdp.available.shape)
 
     def expected(self, by_outcome: Floats) -> Floats:
         """(layers, S, A): the mean over each pair's outcomes."""
@@ -120,13 +125,13 @@ class Graph:
 class Flow:
     """discount·P, where P weighs the actions by `choice`, (layers, S, A).
 
-    `chain` is P, and is needed only without a cut.
+    `chain` holds P as a matrix, which is used only without a cut.
     """
 
     graph: Graph
     choice: Floats
     discount: float
-    chain: Chain | None
+    chain: Chain
 
     @cached_property
     def weights(self) -> Floats:
@@ -134,7 +139,6 @@ class Flow:
 
     @cached_property
     def system(self) -> System:
-        assert self.chain is not None
         return System(self.chain, self.discount)
 
     def backward(self, field: Floats, links: Links) -> Floats:
@@ -161,6 +165,18 @@ class Flow:
         if graph.cut and last is not None:
             field[-1, :, 0] = last
         return self.backward(field, graph.whole)[..., 0]
+
+    @property
+    def iterated(self) -> tuple[float, float]:
+        """Bounds on the errors of the latest backward and forward solves, or 0 for exact ones."""
+        if "system" not in vars(self):
+            return 0.0, 0.0
+        return self.system.value_error, self.system.visit_error
+
+    def sharpen(self) -> None:
+        """Make the solves accurate in every entry, however small, if that is affordable."""
+        if self.discount and not self.graph.cut:
+            self.system.sharpen()
 
     def visits(self, start: Floats, arriving: Floats | None = None) -> Floats:
         """(steps, S): where mass is that begins at `start`, or joins a step after `arriving`."""
@@ -191,13 +207,23 @@ def _carry(
         here, there = near[min(t, len(near) - 1)], far[min(t, len(far) - 1)]
         for row in range(uint64(len(owners))):
             owner = uint64(owners[row])
+            # A link waits for the next, as two in one pass over the columns cost little more.
+            waiting, waiting_share = uint64(0), 0.0
             for link in range(uint64(first[owner]), uint64(first[owner + uint64(1)])):
-                share, slot = weight[link], slots[uint64(targets[link])]
-                if slot < 0 or share == 0:
+                share, found = weight[link], slots[uint64(targets[link])]
+                if found < 0 or share == 0:
                     continue
+                slot = uint64(found)
                 if outward:
                     for column in range(width):
-                        there[uint64(slot), column] += share * here[row, column]
+                        there[slot, column] += share * here[row, column]
+                elif waiting_share == 0 or slot == waiting:
+                    waiting, waiting_share = slot, waiting_share + share
                 else:
                     for column in range(width):
-                        here[row, column] += share * there[uint64(slot), column]
+                        total = here[row, column] + waiting_share * there[waiting, column]
+                        here[row, column] = total + share * there[slot, column]
+                    waiting_share = 0.0
+            if waiting_share != 0:
+                for column in range(width):
+                    here[row, column] += waiting_share * there[waiting, column]

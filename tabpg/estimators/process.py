@@ -14,6 +14,7 @@ From any state, with ρ = π/μ (1 on-policy) and a prime for the next step,
 
 import dataclasses
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -23,7 +24,7 @@ from tabpg.errors import NeverEndsError, TooLargeError
 from tabpg.estimators.flows import Flow, Graph, reached_chain
 from tabpg.estimators.rule import Form, Rule
 from tabpg.exact.chain import Chain, induced_chain
-from tabpg.models.settings import Features
+from tabpg.exact.discounted import RESOLUTION
 
 MAX_STEP_PAIRS = 200_000_000
 # What rounding may do to a short sum, relative to the sizes of its terms.
@@ -112,7 +113,14 @@ class Process:
     def values(self) -> Floats:
         """The field of E Y."""
         last = None if self.form == Form.TRACE else self.rule.last_values
-        return self.flow(self.kappa).values(self.under_policy(self.terms), last)
+        flow = self.flow(self.kappa)
+        values = flow.values(self.under_policy(self.terms), last)
+        if flow.iterated[0]:
+            # An iteration is accurate beside the values, but their differences may be far smaller.
+            values += flow.values(
+                self.under_policy(self.action_values_from(values) - values[..., None])
+            )
+        return values
 
     def action_values_from(self, values: Floats) -> Floats:
         """(steps, S, A): the mean of d + κ Y′, where `values` is the field of E Y."""
@@ -142,15 +150,32 @@ class Process:
     @cached_property
     def credit(self) -> Floats:
         """(steps, S, A): the weights of the scores in a step's expected term."""
-        return self.pi * (self.action_values - self.values[: self.steps, :, None])
+        return self.pi * self.advantage
+
+    @property
+    def advantage(self) -> Floats:
+        return self.action_values - self.values[: self.steps, :, None]
 
     @cached_property
     def mean(self) -> Floats:
         policy = self.rule.policy
         _ = policy.scale  # This refuses a policy that has no scores.
+        if self._blurred():
+            for discount in (self.alpha, self.kappa):
+                self.flow(discount).sharpen()
+            del self.values, self.action_values, self.credit, self.visits
         # Centred before the visits weigh it, so that what all actions share cancels exactly.
-        worth = self.visits[..., None] * (self.action_values - self.values[: self.steps, :, None])
+        worth = self.visits[..., None] * self.advantage
         return frozen(self.rule.weighing.scale * policy.pull_back(self.by_row(worth)))
+
+    def _blurred(self) -> bool:
+        """Whether the mean is so small that the error of an iterated solve could hide it."""
+        if self.graph.cut:
+            return False
+        visits, spread = self.visits[0], abs(self.credit[0]).sum(axis=1)
+        in_values, in_visits = self.flow(self.kappa).iterated[0], self.flow(self.alpha).iterated[1]
+        error = in_values * visits.sum() + in_visits * spread.max()
+        return bool(error > RESOLUTION * abs(visits @ spread))
 
     def under_policy(self, table: Floats) -> Floats:
         """(layers, S): the mean of a (layers, S, A) table over the policy's actions."""
@@ -167,7 +192,7 @@ class Process:
         rows[: len(pooled)] = pooled
         return rows
 
-    def _by_state(self, scores: Features) -> Features:
+    def _by_state(self, scores: Any) -> Any:
         """From a policy's rows to a row per entry of `pi`, which is empty where that is 0."""
         mdp = self.mdp
         layers = np.arange(len(self.pi))[:, None] * mdp.n_observations
@@ -179,12 +204,12 @@ class Process:
         return sp.csr_array(entries, shape=(len(rows), scores.shape[0])) @ scores
 
     @cached_property
-    def scores(self) -> Features:
-        """ψ, with a row per entry of `pi`."""
-        policy = self.rule.policy
-        scores = policy.scores
-        if sp.issparse(policy.features):
+    def scores(self) -> Any:
+        """ψ, with a row per entry of `pi`. It is dense or sparse, as the policy's scores are."""
+        policy: Any = self.rule.policy
+        scores, features = policy.scores, policy.features
+        if features is not None and not isinstance(features, np.ndarray):
             # A feature that all actions share leaves rounding, which a baseline would divide by.
-            gross = abs(dataclasses.replace(policy, features=None).scores) @ abs(policy.features)
+            gross = abs(dataclasses.replace(policy, features=None).scores) @ abs(features)
             scores = scores * (abs(scores) > UNIT * gross)
         return self._by_state(scores)

@@ -32,8 +32,10 @@ def target_rounding(setting: Setting[Any, Any], estimator: Estimator) -> Floats:
     largest = abs(values).max() + abs(mdp.expected_reward).max()
     if estimator.target_name != "gradient":
         return np.full(target.shape, 1e-9 * abs(target).max() + 1e-13 * largest)
-    if mdp.average:
-        error = abs(truth.rho)[:, None] * (1e-11 * abs(values).max() + 1e-14 * largest)
+    if mdp.average or np.isinf(truth.rho).any():
+        # Time is unlimited. Where the visits are too, nothing is paid and every value is exactly 0.
+        visits = np.nan_to_num(abs(truth.rho), posinf=0)
+        error = visits[:, None] * (1e-11 * abs(values).max() + 1e-14 * largest)
         by_row = setting.policy.pool(error * mdp.available)
         return _spread(setting.policy, by_row) + 1e-11 * abs(target).max()
     weighing = Weighing(int(Form.RETURN), mdp.gamma, alpha=mdp.gamma)
@@ -81,5 +83,5 @@ def _rounding(process: Process, values: Floats, visits: Floats) -> Floats:
 def _spread(policy: BoundPolicy, error: Floats) -> Floats:
     """Σ error · |∇π|, for an error per (layer, observation, action)."""
     # These scores are ∇π / slope, which exists even where π is 0.
-    directions = dataclasses.replace(policy, probabilities=policy.slope).scores
+    directions: Any = dataclasses.replace(policy, probabilities=policy.slope).scores
     return ((policy.slope * error).ravel() @ abs(directions)).reshape(policy.shape)

@@ -52,16 +52,21 @@ class SecondMoments:
         if self.process.rule.behaviour is None or self.graph.cut or not discount:
             return np.zeros(len(self.start), bool)
         if discount not in self._explosive:
-            self._explosive[discount] = explosive_states(discount * self._tilted_chain.matrix)
+            self._explosive[discount] = explosive_states(self._tilted_chain, discount)
         return self._explosive[discount]
 
     def flow(self, discount: float) -> Flow:
         """The tilted flow. It stops at explosive classes, which add 0 to any finite variance."""
-        if self.process.rule.behaviour is None:
-            return self.process.flow(discount)
         if discount not in self._flows:
-            chain = None if self.graph.cut else self._tilted_chain.within(~self.explosive(discount))
-            self._flows[discount] = Flow(self.graph, self.tilted, discount, chain)
+            if self.process.rule.behaviour is None:
+                flow = self.process.flow(discount)
+            else:
+                chain = self._tilted_chain.within(~self.explosive(discount))
+                flow = Flow(self.graph, self.tilted, discount, chain)
+            # With a parameter for each state, the rarest states need digits of their own.
+            if self.process.rule.policy.size >= len(self.start):
+                flow.sharpen()
+            self._flows[discount] = flow
         return self._flows[discount]
 
     @cached_property
@@ -214,10 +219,10 @@ class SecondMoments:
         size += abs(process.outcome_values) + graph.at_successors(values)
 
         def varies(differences: Floats) -> Flags:
-            return (graph.expected(1.0 * (abs(differences) > NEGLIGIBLE * size)) > 0)[0]
+            return (graph.expected(np.where(abs(differences) > NEGLIGIBLE * size, 1.0, 0)) > 0)[0]
 
         def leads_to(states: Flags) -> Flags:
-            return graph.expected_next(1.0 * states[None])[0] > 0
+            return graph.expected_next(states[None].astype(float))[0] > 0
 
         def scored(pairs: Flags) -> Flags:
             return 1.0 * pairs.ravel() @ abs(process.scores) > 0

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse as sp
 from numpy import uint64
-from scipy.sparse.csgraph import connected_components
 
 from tabpg.arrays import Floats, Integers, frozen
 from tabpg.estimators.flows import Flow, Links, slots_of
@@ -187,7 +186,7 @@ class Sweeps:
         states, starts = scores.indices // mdp.n_actions % mdp.n_states, scores.indptr[columns]
         least = np.minimum.reduceat(states, starts)
         alone = least == np.maximum.reduceat(states, starts)
-        _, labels = connected_components(matrix, connection="strong")
+        labels = process.chain.components
         cyclic = (np.bincount(labels)[labels] > 1) | (matrix.diagonal() > 0)
         in_class = np.bincount(labels, cyclic * np.diff(process.graph.whole.first))
         passed = np.where(alone, np.minimum(in_class[labels[least]], everything), everything)

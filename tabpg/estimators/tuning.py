@@ -87,11 +87,11 @@ def best_lambda(mdp: Any, policy: Any = None, critic: Any = None, batch: int = 1
     from scipy.optimize import minimize_scalar
 
     setting, batch = _tabular_setting(mdp, policy, "best_lambda"), whole(batch, "batch")
-    given = vars(critic) if isinstance(critic, GAE) else {"critic": critic}
+    estimator = GAE(**vars(critic)) if isinstance(critic, GAE) else GAE(critic=critic)
 
     @cache
     def parts(lam: float) -> tuple[float, float, float]:
-        moments = GAE(**given | {"lam": lam}).moments(setting)
+        moments = dataclasses.replace(estimator, lam=lam).moments(setting)
         cost = moments.variance_cost * (len(LAMBDAS) + REFINEMENTS)
         if lam == 1 and MAX_SECONDS < cost < math.inf:
             raise TooLargeError(
