@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-peers lint figures bench
+
+demo: $(VENV)/.base
+	mkdir -p out
+	$(BIN)/tabpg compare short-corridor --plot out/demo.png
+	@echo "The plot is in out/demo.png"
+
+test: $(VENV)/.test
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-peers: $(VENV)/.peers
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m peers
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+figures: $(VENV)/.base
+	$(BIN)/python -m analysis --out out/figures $(ARGS)
+
+bench: $(VENV)/.peers
+	$(BIN)/python -m analysis.benchmarks $(ARGS)
+
+$(VENV)/.base: pyproject.toml constraints.txt
+	$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'tabpg needs Python 3.11+')"
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable ".[gymnasium]"
+	touch $@
+
+$(VENV)/.test: $(VENV)/.base
+	$(INSTALL) --editable ".[test]"
+	touch $@
+
+$(VENV)/.lint $(VENV)/.peers: $(VENV)/.%: $(VENV)/.test
+	$(INSTALL) --editable ".[$*]"
+	touch $@

@@ -1,0 +1,70 @@
+"""`sample`, set-up included, against JAX and plain Numba. Times are per million steps."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+import tabpg
+from analysis.benchmarks import _sampling_peers as peers
+from analysis.benchmarks._timing import Row, best_time
+from analysis.benchmarks._workloads import garnet
+
+GAMMA, HORIZON = 0.99, 100
+
+
+def rows(quick: bool) -> Iterator[Row]:
+    n = 2**12 if quick else 2**18
+    for states in (16,) if quick else (16, 100, 10_000):
+        work = garnet(states)
+        mdp = work.model(gamma=GAMMA, horizon=HORIZON)
+        jax = partial(peers.jax_sample, work, GAMMA, HORIZON)
+        many, few = n // 8, n // 8 if states < 1000 else n // 256
+        chunks = (128,) if quick else (128, 1024)
+
+        tabular = tabpg.Softmax(work.theta)
+        narrow = chunks if states < 1000 else (8, 32)
+        rivals = [("JAX", few, jax(few, True, chunk)) for chunk in narrow]
+        rivals += [("plain Numba", few, peers.numba_sample(work, GAMMA, HORIZON, few))]
+        yield race(f"sample with variance, {states:,} states", mdp, tabular, n, True, rivals, 8)
+        rivals = [("JAX", many, jax(many, False, chunk)) for chunk in chunks]
+        yield race(f"sample, mean only, {states:,} states", mdp, tabular, n, False, rivals, 10)
+
+        rng = np.random.default_rng(1)
+        gibbs = rng.normal(size=(states, 4, 32)), rng.normal(0, 0.2, 32)
+        rivals = [("JAX", many, jax(many, True, chunk, gibbs)) for chunk in chunks]
+        work_name = f"sample, 32 dense features, {states:,} states"
+        yield race(work_name, mdp, tabpg.Gibbs(*gibbs), n, True, rivals, 4)
+
+    work = garnet(100)
+    fixed = work.model(gamma=GAMMA, horizon=HORIZON), tabpg.Softmax(work.theta)
+    lake = pace(tabpg.load("gym:FrozenLake8x8-v1"), None, n=3 * n)
+    yield Row("sample, FrozenLake 8×8", lake, "fixed length, 100 states", pace(*fixed, n=n), 0.25)
+    two, one = (pace(*fixed, n=n, threads=threads) for threads in (2, 1))
+    yield Row("sample on two threads", two, "one thread", one, 1.8)
+
+
+def pace(mdp: object, policy: object, **options: object) -> float:
+    run = partial(tabpg.sample, mdp, policy, "reinforce", **options)
+    return best_time(run) / run().steps * 1e6
+
+
+def race(
+    work: str,
+    mdp: object,
+    policy: object,
+    n: int,
+    variance: bool,
+    rivals: list[tuple[str, int, Callable]],
+    target: float,
+) -> Row:
+    """Against the fastest rival, each of which must first be seen to estimate the same gradient."""
+    truth = tabpg.solve(mdp, policy).gradient
+    spread = tabpg.sample(mdp, policy, n=n // 8).variance.sum()
+    paces = []
+    for name, episodes, run in rivals:
+        distance = np.sqrt(((run()[0] - truth) ** 2).sum() / spread * episodes)
+        assert distance < 3, f"{name} is {distance:.1f} standard errors from the truth"
+        paces.append((best_time(run) / (episodes * HORIZON) * 1e6, name))
+    seconds, (peer_seconds, peer) = pace(mdp, policy, n=n, variance=variance), min(paces)
+    return Row(work, seconds, peer, peer_seconds, target, f"{1 / seconds:.0f} million steps/s")
