@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping
+from contextlib import closing
 from numbers import Integral
 from typing import Any
 
@@ -41,7 +42,7 @@ def read_gym_id(identifier: str) -> MDP:
             env = gymnasium.make(spelled.get(identifier.lower(), identifier))
     except (gymnasium.error.Error, ImportError) as cause:
         raise ModelError(f"gym:{identifier}: {' '.join(str(cause).split())}") from None
-    with env:
+    with closing(env):
         return read_gym(env)
 
 

@@ -85,9 +85,10 @@ def _plain(arrays: Arrays, name: str) -> MDP:
         )
     for key in sorted(arrays.keys() - set(_PLAIN_KEYS)):
         raise ModelError(f"the array {key!r} is unknown. {suggest(key, _PLAIN_KEYS)}")
-    options = {key: array if array.ndim else array.item() for key, array in arrays.items()}
+    options: Arrays = {key: array if array.ndim else array.item() for key, array in arrays.items()}
     assumed = "gamma" not in options and options.get("average") is not True
-    return MDP(**{"name": name, "notes": [DEFAULT_GAMMA_NOTE] if assumed else []} | options)
+    options.setdefault("name", name)
+    return MDP(**options, notes=[DEFAULT_GAMMA_NOTE] if assumed else [])
 
 
 def _saved(arrays: Arrays) -> MDP | LQ:
@@ -120,6 +121,8 @@ def _tabular(arrays: Arrays, sparse_features: int | None, options: dict[str, Any
     features = arrays.get("features")
     if sparse_features is not None:
         data, indices, indptr = (arrays[f"features_{part}"] for part in _SPARSE_PARTS)
+        if indices.dtype.kind != "i" or indptr.dtype.kind != "i":
+            raise ValueError("the features' indices are not integers")
         features = sp.csr_array((data, indices, indptr), (len(indptr) - 1, sparse_features))
         if (np.diff(indptr) < 0).any():  # SciPy's own check skips this if there are no entries.
             raise ValueError("features_indptr decreases")

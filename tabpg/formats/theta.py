@@ -15,6 +15,8 @@ from tabpg.formats.array_files import read_arrays, read_npy
 from tabpg.formats.text import read_text
 
 Shape = tuple[int, ...]
+# A spreadsheet's #DIV/0! or #N/A is a missing number, not a comment.
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*")
 
 
 def read_theta(path: str | os.PathLike[str], shape: Shape | None = None, *others: Shape) -> Floats:
@@ -98,7 +100,7 @@ def _table(text: str, name: str) -> Floats:
     lines = [
         (number, data)
         for number, line in enumerate(text.splitlines(), 1)
-        if (data := line.partition("#")[0].strip()).strip(",;\t ")
+        if (data := _COMMENT.sub("", line).strip()).strip(",;\t ")
     ]
     between = next((mark for mark in ";\t," if any(mark in data for _, data in lines)), None)
     rows: list[list[float]] = []

@@ -13,7 +13,7 @@ import msgspec
 
 from tabpg.errors import ModelError, TabpgError, TooLargeError, suggest
 from tabpg.formats.text import read_text
-from tabpg.formats.toml_schema import FORMAT, ROWS, TABLES, ModelFile
+from tabpg.formats.toml_schema import FORMAT, ROWS, SYNONYMS, TABLES, ModelFile
 
 MAX_TOML_CHARACTERS = 50_000_000
 Keys = tuple[str | int, ...]
@@ -23,7 +23,7 @@ class Document:
     """`file` is the content, with the case of the schema's own keys ignored."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path, self.text = path, read_text(path)
+        self.path, self.text = path, re.sub(r"\r\n?", "\n", read_text(path))
         if len(self.text) > MAX_TOML_CHARACTERS:
             raise TooLargeError(
                 f"{path} has {len(self.text):,} characters, over the limit of "
@@ -45,7 +45,7 @@ class Document:
         """The place of one line of a string that spans several."""
         line = self._line(keys)
         # TOML drops a line break that comes straight after the opening quotes.
-        line += self.text.split("\n")[line - 1].rstrip("\r").endswith(('"""', "'''"))
+        line += self.text.split("\n")[line - 1].endswith(('"""', "'''"))
         return f"{self.path}, line {line + offset}"
 
     def error(self, keys: Keys, message: str) -> ModelError:
@@ -105,7 +105,7 @@ class Document:
         for key, value in table.items():
             name = known.get(key.lower())
             if name is None:
-                raise self.error((*keys, key), _unknown_key(key, keys, fields))
+                raise self.error((*keys, key), unknown_key(key, keys, fields))
             if name in tidy:
                 raise self.error((*keys, key), f"{name} is given twice. Keep one.")
             if not keys and name in TABLES:
@@ -148,10 +148,11 @@ def check_format(version: Any) -> None:
         )
 
 
-def _unknown_key(key: str, keys: Keys, fields: tuple[str, ...]) -> str:
+def unknown_key(key: str, keys: Keys, fields: tuple[str, ...]) -> str:
     if keys and key.lower() in ModelFile.__struct_fields__:
         return f"{key} is inside {keys[0]}. Move it above the first [table] of the file."
-    return f"the key {key!r} is unknown. {suggest(key, fields, most=len(fields))}"
+    meant = next((ours for word, ours in SYNONYMS.items() if key.lower().startswith(word)), key)
+    return f"the key {key!r} is unknown. {suggest(meant, fields, most=len(fields))}"
 
 
 _TOKEN = re.compile(

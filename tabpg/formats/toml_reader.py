@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,16 @@ from msgspec import UNSET
 from msgspec.structs import asdict
 
 from tabpg.errors import ModelError, TabpgError, TooLargeError
-from tabpg.formats.toml_document import Document, Keys
+from tabpg.formats.toml_document import Document, Keys, unknown_key
 from tabpg.formats.toml_entries import Labels, read_probability
-from tabpg.formats.toml_schema import Grid, ModelFile, Outcome, Signal, SparseFeatures
+from tabpg.formats.toml_schema import (
+    Grid,
+    LinearQuadratic,
+    ModelFile,
+    Outcome,
+    Signal,
+    SparseFeatures,
+)
 from tabpg.models import settings
 from tabpg.models.grids import cell_from, grid
 from tabpg.models.layout import Layout
@@ -54,10 +62,14 @@ def read_toml(path: str | os.PathLike[str], *, start: Any = None) -> Any:
     name = Path(path).stem if file.name is None else file.name
     model: Any
     if file.lq is not None:
-        model = _linear_quadratic(document, name)
+        model = _linear_quadratic(document, file.lq, name)
     else:
         model = _grid(document, file.grid) if file.grid else _listed(document, file.outcomes or [])
-        model = _configured(document, model.replace(name=name, notes=(*file.notes, *model.notes)))
+        model = _configured(document, model)
+        # Someone who edits a saved model's gamma leaves the note on its default behind.
+        stale = [] if model.gamma == 0.99 else [settings.DEFAULT_GAMMA_NOTE]
+        notes = [note for note in file.notes if note not in stale]
+        model = model.replace(name=name, notes=(*notes, *model.notes))
     if start is not None:
         model = model.replace(start=start)
     return model if file.signals is None else _with_signals(document, model, file.signals)
@@ -97,11 +109,8 @@ def _listed(document: Document, rows: list[Outcome]) -> MDP:
             f"state {label(states.names, state)} has no outcomes. Check its spelling, give it "
             "some, or list it in terminal.",
         )
-    state, action, next_state, probability, reward, terminated, noise = zip(*table, strict=True)
-    columns = Columns(
-        *(state, action, next_state, probability, reward, terminated, noise),
-        place=lambda n: document.place("outcomes", n),
-    )
+    fields: list[Any] = list(zip(*table, strict=True))
+    columns = replace(Columns(*fields), place=lambda n: document.place("outcomes", n))
     with document.at("outcomes"):
         return MDP.from_columns(
             columns,
@@ -119,16 +128,17 @@ def _grid(document: Document, table: Grid) -> MDP:
         raise document.error(
             ("terminal",), "a grid has no list of terminal states. Use its legend."
         )
-    legend = {
-        symbol: {key.lower(): value for key, value in keys.items()}
-        for symbol, keys in table.legend.items()
-    }
-    for symbol, keys in legend.items():
+    legend = {}
+    for symbol, keys in table.legend.items():
         with document.at("grid", "legend", symbol):
-            if len(keys) < len(table.legend[symbol]):
+            if symbol.lower() in ModelFile.__struct_fields__:
+                raise ModelError(unknown_key(symbol, ("grid",), ()))
+            lowered = {k.lower(): v for k, v in keys.items()} if isinstance(keys, dict) else keys
+            cell_from(symbol, lowered)
+            if len(lowered) < len(keys):
                 raise ModelError(f"legend[{symbol!r}] gives a key twice. Keep one.")
-            cell_from(symbol, keys)
-    options = asdict(table) | {"legend": legend}
+        legend[symbol] = lowered
+    options: dict[str, Any] = asdict(table) | {"legend": legend}
     options["slip"] = read_probability(document, table.slip, "grid", "slip")
     if file.actions is not None:
         options["actions"] = file.actions
@@ -178,7 +188,7 @@ def _configured(document: Document, model: MDP) -> MDP:
 
 
 def _start(document: Document, model: MDP) -> Any:
-    start = document.file.start
+    start: Any = document.file.start
     if isinstance(start, list):
         return [read_probability(document, each, "start", n) for n, each in enumerate(start)]
     states = Labels(document, "state", model.state_names or model.n_states, ())
@@ -262,7 +272,7 @@ def _check_count(count: int, what: str) -> None:
         )
 
 
-def _linear_quadratic(document: Document, name: str) -> LQ:
+def _linear_quadratic(document: Document, table: LinearQuadratic, name: str) -> LQ:
     file = document.file
     options: dict[str, Any] = {"name": name, "notes": file.notes, "horizon": file.horizon}
     if file.gamma is UNSET:
@@ -270,7 +280,7 @@ def _linear_quadratic(document: Document, name: str) -> LQ:
     else:
         options["gamma"] = file.gamma
     try:
-        return LQ(**asdict(file.lq), **options)
+        return LQ(**asdict(table), **options)
     except TabpgError as error:
         key = re.split(r"\W", str(error))[0]  # Each of LQ's errors opens with the key at fault.
         with document.at(*([key] if key in options else ["lq", key])):

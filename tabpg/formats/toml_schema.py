@@ -33,7 +33,7 @@ class Signal(Struct):
 
 class Grid(Struct):
     map: str | list[str]
-    legend: dict[str, dict[str, Any]] = {}
+    legend: dict[str, Any] = {}
     slip: Probability = 0.0
     step_reward: float = -1.0
     bump_reward: float | None = None
@@ -110,3 +110,5 @@ TABLES: dict[str, type[Struct]] = {
     "lq": LinearQuadratic,
 }
 ROWS: dict[str, type[Struct]] = {"outcomes": Outcome, "signals": Signal, "values": Value}
+# What other tools call the same things, for the hint in an error.
+SYNONYMS = {"discount": "gamma", "transitions": "outcomes", "initial": "start"}

@@ -26,7 +26,8 @@ def toml_bytes(model: MDP | LQ) -> bytes:
     )
     if isinstance(model, MDP) and (
         len(model.outcomes.reward) * _SHORTEST_ROW > MAX_TOML_CHARACTERS
-        or max(model.available.size, *np.shape(model.features)[-1:], 0) > MAX_TOML_COUNT
+        or model.available.size > MAX_TOML_COUNT
+        or (model.features is not None and model.features.shape[-1] > MAX_TOML_COUNT)
     ):
         raise too_large
     head = {"format": FORMAT, "name": model.name, "notes": model.notes or None}

@@ -57,8 +57,9 @@ def grid(
     meanings = DEFAULT_LEGEND | {
         symbol: cell_from(symbol, keys) for symbol, keys in _mapping(legend or {}, "legend").items()
     }
-    board = _Board(lines, meanings)
     names = settings.names(actions, None, "actions") or ()
+    check_size(len(lines) * len(lines[0]), len(names))
+    board = _Board(lines, meanings)
     moves = tuple(move_of(name) for name in names)
     slip = fraction(slip, "slip", ModelError)
     turns = [(0, 1 - slip), (1, slip / 2), (-1, slip / 2)] if slip else [(0, 1.0)]
@@ -94,7 +95,7 @@ def grid(
         "name": f"grid-{len(lines)}x{len(lines[0])}",
         "start": starts / starts.sum() if starts.any() else None,
         "terminal": board.table([cell.terminal for cell in board.cells]),
-        "state_names": [f"({row},{column})" for row, column in places],
+        "state_names": board.names(),
         "action_names": names,
         "layout": Layout(lines, places, moves),
     }
@@ -169,6 +170,12 @@ class _Board:
         # A border of -1 makes the edge one more wall.
         self.state_at = np.full(np.add(kinds.shape, 2), -1, np.int32)
         self.state_at[self.row + 1, self.column + 1] = np.arange(self.size)
+
+    def names(self) -> list[str]:
+        """Each state's "(row,column)". Joining ready-made halves is quicker than formatting."""
+        openings = np.array([f"({row}," for row in range(self.row.max() + 1)], object)
+        closings = np.array([f"{column})" for column in range(self.column.max() + 1)], object)
+        return list(openings[self.row] + closings[self.column])
 
     def table(self, per_symbol: Sequence[Any]) -> Any:
         return np.array(per_symbol)[self.kind]

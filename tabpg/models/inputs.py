@@ -43,11 +43,11 @@ def columns_from_arrays(P: Any, R: Any, noise: Any) -> tuple[Columns, int, int]:
     state, action = np.divmod(pair, np.int32(n_actions))
 
     def per_outcome(table: Any, what: str) -> Floats:
-        if sp.issparse(table) and table.shape == matrix.shape:
-            return floats(sp.csr_array(table)[pair, next_state], what, ModelError, finite=False)
-        if sp.issparse(table) and table.shape == (n_states, n_actions, n_states):
-            return per_outcome(table.reshape(matrix.shape), what)
-        if not sp.issparse(table):
+        sparse = bool(sp.issparse(table))
+        if sparse and table.shape in (matrix.shape, (n_states, n_actions, n_states)):
+            entries = sp.csr_array(table.reshape(matrix.shape))[pair, next_state]
+            return floats(entries, what, ModelError, finite=False)
+        if not sparse:
             table = floats(table, what, ModelError, finite=False)
         if table.shape != (n_states, n_actions, n_states)[: table.ndim]:
             raise ModelError(
@@ -55,9 +55,8 @@ def columns_from_arrays(P: Any, R: Any, noise: Any) -> tuple[Columns, int, int]:
                 f"actions. Use ({n_states},), ({n_states}, {n_actions}) or "
                 f"({n_states}, {n_actions}, {n_states})."
             )
-        table = (
-            floats(table.toarray(), what, ModelError, finite=False) if sp.issparse(table) else table
-        )
+        if sparse:
+            table = floats(table.toarray(), what, ModelError, finite=False)
         return np.broadcast_to(table[(state, action, next_state)[: table.ndim]], pair.shape)
 
     reward = per_outcome(R, "R")

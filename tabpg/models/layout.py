@@ -6,8 +6,15 @@ from tabpg.errors import ModelError
 
 # The (down, right) step of each action that a grid may have.
 COMPASS = {
-    "up": (-1, 0), "right": (0, 1), "down": (1, 0), "left": (0, -1), "stay": (0, 0),
-    "north": (-1, 0), "east": (0, 1), "south": (1, 0), "west": (0, -1),
+    "up": (-1, 0),
+    "right": (0, 1),
+    "down": (1, 0),
+    "left": (0, -1),
+    "stay": (0, 0),
+    "north": (-1, 0),
+    "east": (0, 1),
+    "south": (1, 0),
+    "west": (0, -1),
 }
 
 

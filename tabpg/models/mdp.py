@@ -298,7 +298,7 @@ class MDP(Printable):
             tables.append(np.array(features.shape, int))
         else:
             tables = [] if features is None else [features]
-        arrays = [*self.outcomes, self.start, self.observation, *tables]
+        arrays: list[Any] = [*self.outcomes, self.start, self.observation, *tables]
         scalars = [self.n_actions, self.objective, self.gamma, [array.shape for array in arrays]]
         names = [self.state_names, self.action_names, self.observation_names]
         digest = hashlib.sha256(repr([scalars, names]).encode())

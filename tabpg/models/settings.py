@@ -192,7 +192,8 @@ def offered_actions(
 
 def feature_table(features: Any, error: type[TabpgError]) -> Features:
     """Dense features as (observations, A, d), or sparse ones as (observations*A, d)."""
-    if not sp.issparse(features):
+    sparse = bool(sp.issparse(features))
+    if not sparse:
         table = floats(features, "features", error)
         if table.ndim != 3 or not table.size:
             raise error(f"features has shape {table.shape}; it must be (observations, A, d).")
