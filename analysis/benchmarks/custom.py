@@ -1,4 +1,4 @@
-"""A user's NumPy estimator beside the bare function, and the group estimators beside `reinforce`."""
+"""A user's NumPy estimator beside the bare function, and group estimators beside `reinforce`."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -66,6 +66,11 @@ class Custom(Estimator):
         )
         if self.max_steps is not None:
             self._store(max_steps=whole(self.max_steps, "max_steps", error=EstimatorError))
+        if self.layout == "episode" and self.episodes > 1:
+            raise EstimatorError(
+                "A call in the episode layout holds one episode, so it can't hold a group or a "
+                "batch. Use another layout."
+            )
         if self.episodes % (self.group or 1):
             raise EstimatorError(
                 f"batch is {self.batch}, which is not a whole number of groups of {self.group}. "

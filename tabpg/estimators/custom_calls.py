@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy import uint64
 
 from tabpg.arrays import Floats, Integers, frozen
 from tabpg.errors import EstimatorError
@@ -17,15 +18,17 @@ from tabpg.estimators.backends import converted, converter, detached
 from tabpg.estimators.batch import FIELDS, Batch, weigh
 from tabpg.estimators.custom import Custom
 from tabpg.estimators.drawing import batch_critic, batch_cut
-from tabpg.estimators.enumeration import Episodes, take
+from tabpg.estimators.enumeration import Episodes
 from tabpg.estimators.setting import TabularSetting
-from tabpg.models.expansion import ranges
+from tabpg.jit import kernel
 
 # Weights agree within this share of the largest, which allows for single precision.
 TOLERANCE = 1e-5
-# A padded call may have this many cells beyond twice its steps, and this many in all.
-SPARE_CELLS, MAX_CALL_CELLS = 2**14, 2**22
+# A call has about this many rows, which share the cost of a Python loop over time, but no fewer
+# and no more cells than these. Its padding may exceed its steps by the spare cells.
+CALL_ROWS, CALL_CELLS, SPARE_CELLS = 1024, (2**16, 2**21), 2**14
 AUDITED_UNITS = 8
+DISCOUNT_NOTE = "Its weights were multiplied by gamma^t; discount_states=False leaves that out."
 
 
 class Caller:
@@ -38,7 +41,12 @@ class Caller:
         discounted = estimator.discount_states and not estimator.group
         self.cut = batch_cut(setting, estimator.max_steps, discounted, estimator.spec)
         self.critic = batch_critic(setting, estimator.critic)
-        self.together = estimator.batch is None and estimator.layout != "episode"
+        # Packed rows have one group id each, by which groups could not be told apart.
+        shares = ("padded", "flat") if estimator.group else ("padded", "flat", "packed")
+        self.together = estimator.batch is None and estimator.layout in shares
+        self.notes = (DISCOUNT_NOTE,) if self.alpha < 1 else ()
+        # Whether the weights may have passed through float32, as a framework's do unasked.
+        self.single = estimator.backend != "numpy"
         self._convert = converter(estimator.backend)
 
     def audit(self, episodes: Episodes) -> None:
@@ -49,7 +57,7 @@ class Caller:
         if weights is not None:
             used = np.flatnonzero(np.diff(episodes.offsets[:: self.size]))
             pairs = [np.array([unit, unit]) for unit in used[:: 1 + len(used) // AUDITED_UNITS]]
-            trials = [used[::-1], *pairs]
+            trials = [used[::-1].copy(), *pairs]
             if all(self._agrees(self._at_once, episodes, weights, units) for units in trials):
                 return
             self._note_coupling(episodes, weights)
@@ -93,22 +101,22 @@ class Caller:
         bounds = episodes.offsets[:: self.size]
         used = np.flatnonzero(np.diff(bounds))
         lengths, sizes = np.diff(bounds)[used], np.add.reduceat(abs(weights), bounds[used])
-        shortest = np.where(sizes > 0, lengths, lengths.max() + 1).argmin()
-        heaviest = sizes.argmax()
-        return used[[0, shortest, heaviest, heaviest, lengths.argmax()]], used[[shortest] * 2]
+        shortest = int(np.where(sizes > 0, lengths, lengths.max() + 1).argmin())
+        heaviest, longest = int(sizes.argmax()), int(lengths.argmax())
+        return used.take([0, shortest, heaviest, heaviest, longest]), used.take([shortest] * 2)
 
     def _agrees(
         self, call: Callable[..., Floats], episodes: Episodes, weights: Floats, units: Integers
     ) -> bool:
-        chosen, steps = self._select(episodes, units)
+        chosen = _select(episodes, units, self.size)
         try:
             again = call(chosen, watched=True)
         except _EditError:
             raise
         except EstimatorError:
             return False
-        peak = max(weights.max(), -weights.min())
-        return not self.differ(chosen, weights[steps], again, peak)
+        before = _select(episodes._replace(rewards=weights), units, self.size).rewards
+        return not self.differ(chosen, before, again, max(weights.max(), -weights.min()))
 
     def _note_coupling(self, episodes: Episodes, weights: Floats) -> None:
         if self.estimator.group:
@@ -131,33 +139,35 @@ class Caller:
                 "running average and take out any random numbers."
             )
 
-    def _select(self, episodes: Episodes, units: Integers) -> tuple[Episodes, Integers]:
-        """These units' episodes, and where their steps lie in the whole."""
-        bounds = episodes.offsets[:: self.size]
-        _, steps = ranges(bounds[units], bounds[units + 1] - bounds[units])
-        return take(episodes, (units[:, None] * self.size + np.arange(self.size)).ravel()), steps
-
     def _at_once(self, episodes: Episodes, watched: bool = False) -> Floats:
-        parts = list(self._alike(episodes)) if self.estimator.layout == "padded" else []
-        if len(parts) < 2:
-            return self._call(episodes, watched)
         weights = np.empty(len(episodes.outcomes))
-        for units in parts:
-            chosen, steps = self._select(episodes, units)
-            weights[steps] = self._call(chosen, watched)
+        for units in self._alike(episodes):
+            part = self._call(_select(episodes, units, self.size), watched)
+            _put(
+                np.require(part, requirements=["C", "W"]),
+                episodes.offsets,
+                units,
+                self.size,
+                weights,
+            )
         return weights
 
     def _alike(self, episodes: Episodes) -> Iterator[Integers]:
         """Sets of units of like length, so that one long episode doesn't pad out all the others."""
         lengths = np.diff(episodes.offsets).reshape(-1, self.size)
+        if self.estimator.layout != "padded":
+            yield np.arange(len(lengths))
+            return
         longest, totals, left = lengths.max(axis=1), lengths.sum(axis=1), np.arange(len(lengths))
         while len(left):
             width = max(longest[left].max(), 1)
             snug = width * self.size * len(left) <= 2 * totals[left].sum() + SPARE_CELLS
             taken = (2 * longest[left] > width) | snug | (width == 1)
             units, left = left[taken], left[~taken]
-            fitting = max(MAX_CALL_CELLS // (width * self.size), 1)
-            yield from np.split(units, range(fitting, len(units), fitting))
+            cells = np.clip(CALL_ROWS * width, *CALL_CELLS)
+            yield from np.array_split(
+                units, min(1 + len(units) * self.size * width // cells, len(units))
+            )
 
     def _one_by_one(self, episodes: Episodes, watched: bool = False) -> Floats:
         offsets, outcomes, rewards = episodes
@@ -186,12 +196,15 @@ class Caller:
         estimator = self.estimator
         given = batch if estimator.backend == "numpy" else converted(batch, self._convert)
         try:
-            return detached(estimator.function(given))
+            output = detached(estimator.function(given))
         except Exception as cause:
             raise EstimatorError(
                 f"{estimator.function_name} raised {type(cause).__name__}: {cause} (on a "
                 f"{estimator.layout} {estimator.backend} batch of shape {batch.mask.shape})."
             ) from cause
+        first = output[0] if isinstance(output, tuple) and output else output
+        self.single |= isinstance(first, np.ndarray) and first.dtype == np.float32
+        return output
 
     def _watch(self, batch: Batch) -> Any:
         output = self._run(batch)
@@ -219,3 +232,30 @@ class Caller:
 
 class _EditError(EstimatorError):
     """The function changed its batch."""
+
+
+@kernel
+def _select(episodes: Episodes, units: Integers, size: int) -> Episodes:
+    """The episodes of these units. It copies whole runs, which is faster than indexing steps."""
+    old, offsets = episodes.offsets, np.zeros(len(units) * size + 1, np.int64)
+    for index in range(len(units)):
+        for member in range(size):
+            source, target = units[index] * size + member, index * size + member
+            offsets[target + 1] = offsets[target] + old[source + 1] - old[source]
+    outcomes, rewards = np.empty(offsets[-1], np.uint32), np.empty(offsets[-1])
+    for index in range(len(units)):
+        begin, start = uint64(old[units[index] * size]), uint64(offsets[index * size])
+        for step in range(uint64(offsets[(index + 1) * size]) - start):
+            outcomes[start + step] = episodes.outcomes[begin + step]
+            rewards[start + step] = episodes.rewards[begin + step]
+    return Episodes(offsets, outcomes, rewards)
+
+
+@kernel
+def _put(part: Floats, offsets: Integers, units: Integers, size: int, weights: Floats) -> None:
+    """Write the weights of selected units back among those of all."""
+    taken = uint64(0)
+    for unit in units:
+        for step in range(uint64(offsets[unit * size]), uint64(offsets[(unit + 1) * size])):
+            weights[step] = part[taken]
+            taken += uint64(1)

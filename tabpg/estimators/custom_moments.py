@@ -47,14 +47,12 @@ def custom_moments(estimator: Custom, setting: TabularSetting) -> Moments:
     is_cut = caller.cut != cut_of(mdp.horizon, estimator.max_steps) and steps.truncated.any()
 
     def rounding() -> Floats:
-        with np.errstate(over="ignore"):
-            single = (weights == weights.astype(np.float32)).all()
         sizes = chances @ enumerated.step_credit(steps, abs(terms), owners, len(chances))
-        precision = 1e-6 if single else 1e-7 if is_cut else 1e-12
+        precision = 1e-6 if caller.single else 1e-7 if is_cut else 1e-12
         return precision * (sizes @ abs(policy.scores)).reshape(policy.shape)
 
     units = "possible episodes" if size == 1 else f"kinds of batch of {size:,} episodes"
-    notes = [f"From all {len(chances):,} {units}."]
+    notes = [f"From all {len(chances):,} {units}.", *caller.notes]
     notes += [f"Episodes are cut at {caller.cut} steps, where gamma^t is negligible."] * bool(
         is_cut
     )
@@ -75,8 +73,7 @@ def _every_unit(caller: Caller) -> tuple[Episodes, Floats]:
     caller.audit(take(episodes, members[:: 1 + len(members) // PILOT_UNITS].ravel()))
     episodes = take(episodes, members.ravel())
     caller.audit(episodes)
-    calls = members.size if caller.estimator.layout == "episode" else len(members)
-    if not caller.together and calls > MAX_CALLS:
+    if not caller.together and (calls := len(members)) > MAX_CALLS:
         raise TooLargeError(
             f"That takes {calls:,} separate calls, and the limit is {MAX_CALLS:,}. Use sample()."
         )

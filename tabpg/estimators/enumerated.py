@@ -1,5 +1,7 @@
 """Estimates as the rows of a matrix, for moments that come from a list of episodes."""
 
+from typing import Any
+
 import numpy as np
 import scipy.sparse as sp
 
@@ -26,19 +28,20 @@ def estimate_rows(policy: BoundPolicy, credit: sp.csr_array) -> Features:
     if isinstance(scores, sp.csr_array):
         entries = min(entries, int(np.diff(scores.indptr)[credit.indices].sum()))
     _check_entries(entries, f"{credit.shape[0]:,} estimates of {policy.size:,} parameters")
-    return credit @ scores
+    rows: Any = credit @ scores
+    return rows
 
 
-def products(left: Features, right: Features, full: bool) -> Floats:
+def products(left: Any, right: Any, full: bool) -> Floats:
     """leftᵀ right as a dense matrix if `full`, and else its diagonal."""
     if not full:
         return np.asarray((left * right).sum(axis=0))
     _check_entries(left.shape[1] ** 2, f"The covariances of {left.shape[1]:,} parameters")
     matrix = left.T @ right
-    return matrix.toarray() if sp.issparse(matrix) else matrix
+    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
 
 
-def scaled_rows(factors: Floats, rows: Features) -> Features:
+def scaled_rows(factors: Floats, rows: Any) -> Any:
     return sp.diags_array(factors, format="csr") @ rows
 
 

@@ -48,7 +48,7 @@ def _moments(estimator: GroupEstimator, setting: TabularSetting, cut: int | None
     returns, sizes = episode_returns(episodes.offsets, episodes.rewards, mdp.gamma)
     lengths = steps.lengths if how.group_length else np.ones_like(steps.lengths)
     kinds, examples = _kinds(starts, lengths, returns, sizes)
-    count, mass = len(examples), np.bincount(kinds, chances)
+    count, mass = len(examples), frozen(np.bincount(kinds, chances))
     members, odds = multisets(mass, how.group, starts[examples])
     drawn = examples[members.ravel()]
     weights = group_weights(how, returns[drawn], sizes[drawn], lengths[drawn])

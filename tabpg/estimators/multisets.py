@@ -27,14 +27,15 @@ def multisets(
     ends, mass = np.cumsum(counts)[block], np.bincount(block, chances[order])[block]
     # In logarithms, as a long run of one item may underflow before its multiset is complete.
     log_share, log_chance = np.log(chances[order] / mass), np.log(chances[order])
-    last, run = np.arange(len(order)), np.ones(len(order))
-    levels = [(last, last)]
+    last: Integers = np.arange(len(order))
+    run, levels = np.ones(len(order)), [(last, last)]
     for drawn in range(2, size + 1):
         parent, item = ranges(last, ends[last] - last)
         run = np.where(item == last[parent], run[parent] + 1, 1)
         log_chance, last = log_chance[parent] + log_share[item] + np.log(drawn / run), item
         levels.append((parent, item))
-    members, at = np.empty((len(last), size), np.intp), np.arange(len(last))
+    members = np.empty((len(last), size), np.intp)
+    at: Integers = np.arange(len(last))
     for column, (parent, item) in zip(members.T[::-1], reversed(levels), strict=True):
         column[:], at = order[item[at]], parent[at]
     return members, np.exp(log_chance)

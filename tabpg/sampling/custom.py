@@ -1,17 +1,18 @@
 """The job that runs a user's function."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy import uint64
 
-from tabpg.arrays import Floats
 from tabpg.estimators.base import Estimator
 from tabpg.estimators.custom import Custom
 from tabpg.estimators.custom_calls import Caller
 from tabpg.estimators.enumeration import Episodes
 from tabpg.estimators.rule import Form, Weighing
 from tabpg.estimators.setting import TabularSetting
+from tabpg.exact.lengths import expected_steps
 from tabpg.sampling.accumulate import Sums
 from tabpg.sampling.episodes import steps_of
 from tabpg.sampling.jobs import Job
@@ -22,7 +23,7 @@ from tabpg.sampling.weigh import weigh
 
 # A block has about this many episodes, so that a Python loop over time is shared among many rows,
 # but no fewer and no more steps than these.
-BLOCK_EPISODES, BLOCK_STEPS = 2048, (2**16, 2**21)
+BLOCK_EPISODES, BLOCK_STEPS = 2048, (2**19, 2**21)
 PILOT_UNITS, PILOT_STEPS = 64, 2**18
 # Roughly what a step of vectorised NumPy and a call of Python take, beside a step of `reinforce`.
 STEP_COST, CALL_COST = 8, 20_000
@@ -51,16 +52,22 @@ def custom_job(setting: TabularSetting, estimator: Estimator, variance: bool) ->
 
     def add(key: uint64, first: int, count: int, sums: Sums) -> int:
         episodes = draw(key, first, count)
-        own: Floats = np.require(caller.weights(episodes), requirements="CW")
-        weights, none = episodes.rewards, np.empty(0)
+        own, weights, none = caller.weights(episodes), episodes.rewards, np.empty(0)
         weigh(discounting, episodes.offsets, own, none, none, none, weights)
         project(projector, episodes, size, weights, none, new_scratch(projector), sums)
         return len(weights)
 
+    # Once glibc has freed a block this large, it reuses the memory of smaller arrays. Otherwise
+    # each of a batch's arrays is mapped afresh, which takes as long as all the rest.
+    np.empty(31 * 2**20, np.uint8)
     caller.audit(draw(seed_key(0), 0, int(np.clip(PILOT_STEPS / steps, 2, PILOT_UNITS))))
     block_steps = np.clip(BLOCK_EPISODES * walker.mean_steps, *BLOCK_STEPS)
     block, cost = max(int(block_steps / steps), 1), cost_of(projector, steps) + STEP_COST * steps
     if not caller.together:
-        calls = size if estimator.layout == "episode" else 1
-        block, cost = min(block, 1 + BLOCK_EPISODES // calls), cost + CALL_COST * calls
-    return _BlockJob(add, projector.size, finish, steps, cost, threaded=False, block=block)
+        block, cost = min(block, BLOCK_EPISODES), cost + CALL_COST
+
+    def exact_steps() -> float:
+        return size * expected_steps(setting.policy, caller.cut)
+
+    job = partial(_BlockJob, threaded=False, notes=caller.notes, exact_steps=exact_steps)
+    return job(add, projector.size, finish, steps, cost, block=block)

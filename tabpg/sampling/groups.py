@@ -8,10 +8,11 @@ from tabpg.estimators.base import Estimator
 from tabpg.estimators.group_weights import Normalising, episode_returns, group_weights
 from tabpg.estimators.groups import GroupEstimator
 from tabpg.estimators.setting import TabularSetting
+from tabpg.exact.lengths import expected_steps
 from tabpg.jit import kernel
 from tabpg.sampling.accumulate import Sums
 from tabpg.sampling.episodes import steps_of
-from tabpg.sampling.jobs import Job
+from tabpg.sampling.jobs import ESTIMATE_COST, Job
 from tabpg.sampling.project import cost_of, new_scratch, policy_projector, project
 from tabpg.sampling.walk import draw_episodes, make_walker
 
@@ -19,8 +20,8 @@ from tabpg.sampling.walk import draw_episodes, make_walker
 def group_job(setting: TabularSetting, estimator: Estimator, variance: bool) -> Job:
     """Estimate i is made of the episodes from i · group on."""
     assert isinstance(estimator, GroupEstimator)
-    walker = make_walker(setting.policy, estimator.member_rule(setting).steps)
-    how, gamma = estimator.normalising, setting.mdp.gamma
+    cut, how, gamma = estimator.member_rule(setting).steps, estimator.normalising, setting.mdp.gamma
+    walker = make_walker(setting.policy, cut)
     steps = steps_of(walker, how.group)
     projector, finish = policy_projector(setting.policy, steps, variance)
 
@@ -30,7 +31,11 @@ def group_job(setting: TabularSetting, estimator: Estimator, variance: bool) -> 
         project(projector, episodes, how.group, weights, weights, new_scratch(projector), sums)
         return len(weights)
 
-    return Job(add, projector.size, finish, steps, cost_of(projector, steps) + 4 * how.group)
+    def exact_steps() -> float:
+        return how.group * expected_steps(setting.policy, cut)
+
+    cost = cost_of(projector, steps) + ESTIMATE_COST * how.group
+    return Job(add, projector.size, finish, steps, cost, exact_steps=exact_steps)
 
 
 @kernel

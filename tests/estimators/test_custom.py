@@ -62,11 +62,15 @@ def test_single_precision_is_taken_for_neither_coupling_nor_bias():
     assert_same(naive.tiny_model(2, noise=True), None, by_matrix, "reinforce", atol=1e-5)
 
 
+def test_a_tiny_bias_in_double_precision_is_reported():
+    assert tabpg.moments(tabpg.token_tree(), None, lambda b: user.returns(b) * (1 + 1e-8)).biased
+
+
 def test_an_endless_episode_is_cut_where_the_discount_is_negligible():
     mdp = tabpg.MDP.from_outcomes([(0, 0, 0, 1, 1.0), (0, 1, 1, 1, 3.0)], gamma=0.5, start=0)
     policy = tabpg.Softmax([[4.0, 0.0], [0.0, 0.0]])
     assert_same(mdp, policy, user.returns, "reinforce", atol=1e-7)
-    assert "cut at 34 steps" in tabpg.moments(mdp, policy, user.returns).notes[1]
+    assert "cut at 34 steps" in tabpg.moments(mdp, policy, user.returns).notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -203,6 +207,7 @@ class TestFaults:
         ({"layout": "paded"}, "Did you mean 'padded'"),
         ({"backend": "tensorflow"}, "no backend"),
         ({"group": 3, "batch": 8}, "multiple of the group"),
+        ({"layout": "episode", "group": 2}, "one episode"),
         ({"batch": 0}, "at least 1"),
         ({"lam": 2}, "from 0 to 1"),
         ({"critic": "true"}, "critic"),

@@ -82,7 +82,7 @@ def test_a_token_tree_is_exact_without_a_horizon(spec, shared, rounds, monkeypat
 
 
 def test_episodes_that_loop_need_no_cut():
-    mdp = naive.tiny_model(3, horizon=None)
+    mdp = tabpg.garnet(4, actions=2, gamma=0.8, terminal=[0])
     policy = naive_groups.policy("softmax", mdp)
     uncut, cut = (tabpg.moments(mdp, policy, tabpg.RLOO(4, max_steps=m)) for m in (None, 400))
     assert not uncut.biased
