@@ -6,6 +6,7 @@ gives them other weights there couples its episodes.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from tabpg.estimators.batch import FIELDS, Batch, weigh
 from tabpg.estimators.custom import Custom
 from tabpg.estimators.drawing import batch_critic, batch_cut
 from tabpg.estimators.enumeration import Episodes
+from tabpg.estimators.padded import Padder
 from tabpg.estimators.setting import TabularSetting
 from tabpg.jit import kernel
 
@@ -47,7 +49,7 @@ class Caller:
         self.notes = (DISCOUNT_NOTE,) if self.alpha < 1 else ()
         # Whether the weights may have passed through float32, as a framework's do unasked.
         self.single = estimator.backend != "numpy"
-        self._convert = converter(estimator.backend)
+        self._convert, self._padder = converter(estimator.backend), Padder(setting.mdp)
 
     def audit(self, episodes: Episodes) -> None:
         """Look for coupling in every one of these units, before any weights are relied on."""
@@ -96,14 +98,15 @@ class Caller:
     def _suspects(self, episodes: Episodes, weights: Floats) -> tuple[Integers, Integers]:
         """Two sets of units that differ from the whole, and from each other, in size and width.
 
-        They favour units that have weight, as a rare reward may be all that shows a coupling.
+        They favour units that have weight, as a rare reward may be all that shows a coupling. The
+        heaviest follows the longest, which is cut if any is, so that a leak through a cut shows.
         """
         bounds = episodes.offsets[:: self.size]
         used = np.flatnonzero(np.diff(bounds))
         lengths, sizes = np.diff(bounds)[used], np.add.reduceat(abs(weights), bounds[used])
         shortest = int(np.where(sizes > 0, lengths, lengths.max() + 1).argmin())
         heaviest, longest = int(sizes.argmax()), int(lengths.argmax())
-        return used.take([0, shortest, heaviest, heaviest, longest]), used.take([shortest] * 2)
+        return used.take([0, shortest, longest, heaviest, heaviest]), used.take([shortest] * 2)
 
     def _agrees(
         self, call: Callable[..., Floats], episodes: Episodes, weights: Floats, units: Integers
@@ -181,8 +184,9 @@ class Caller:
 
     def _call(self, episodes: Episodes, watched: bool = False) -> Floats:
         estimator = self.estimator
+        run = self._watch if watched and not estimator.in_place else self._run
         return weigh(
-            self._watch if watched and not estimator.in_place else self._run,
+            lambda batch: run(self._quickened(batch)),
             self.policy,
             episodes,
             values=self.critic,
@@ -191,6 +195,11 @@ class Caller:
             layout=estimator.layout,
             time_major=estimator.time_major,
         )
+
+    def _quickened(self, batch: Batch) -> Batch:
+        if self.estimator.layout != "padded":
+            return batch
+        return Batch(partial(self._padder.field, batch.source), batch.gamma, batch.lam)
 
     def _run(self, batch: Batch) -> Any:
         estimator = self.estimator

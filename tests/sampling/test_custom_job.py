@@ -91,3 +91,18 @@ def test_a_seed_gives_the_same_bits_anywhere():
     with ThreadPoolExecutor(1) as executor:
         other = tabpg.sample(mdp, None, user.returns, n=100_000, threads=3, executor=executor)
     assert_array_equal(plain.variance, other.variance)
+
+
+def test_a_leak_through_a_rare_truncation_is_noticed():
+    def ignoring_cuts(batch):
+        later, weights = 0.0, np.zeros(len(batch.rewards))
+        for t in reversed(range(len(weights))):
+            weights[t] = later = batch.rewards[t] + later * (not batch.terminated[t])
+        return weights
+
+    rows = [
+        (0, a, s, p, r) for a in (0, 1) for s, p, r in [(0, 0.1, 0), (1, 0.01, a), (1, 0.89, 0)]
+    ]
+    mdp = tabpg.MDP.from_outcomes(rows, gamma=1, start=0, horizon=3)
+    with pytest.raises(tabpg.EstimatorError, match="rest of the batch"):
+        tabpg.sample(mdp, None, tabpg.Custom(ignoring_cuts, layout="flat"), n=10_000)
