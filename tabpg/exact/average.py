@@ -1,6 +1,7 @@
 """Evaluation under average reward, for any chain: periodic, or with several closed classes."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -29,7 +30,7 @@ class LongRun:
         self._members = members = np.flatnonzero(~self.transient)
         self.count = int(chain.classes.max()) + 1
         entries = np.ones(len(members)), (chain.classes[members], members)
-        self._membership = sp.csr_array(entries, shape=(self.count, size))
+        self._membership: Any = sp.csr_array(entries, shape=(self.count, size))
         # Values are measured from the anchors, so a rarely visited one would cost digits.
         try:
             visits = self._anchor(chain.matrix.sum(axis=0))
@@ -94,7 +95,7 @@ class Average(Evaluation):
         super().__init__(policy, entropy)
         mdp, rewards = self.mdp, self.mean_rewards()
         chain = induced_chain(mdp, self.pi[0])
-        self._run = run = LongRun(chain)
+        run = LongRun(chain)
         self.gain = run.limit(rewards)
         self.V = run.deviation(rewards, self.gain)
         self._law, self._visits = (np.maximum(x, 0) for x in run.settle(mdp.live_start))
@@ -104,6 +105,11 @@ class Average(Evaluation):
         if run.count + mdp.stops.any() > 1 and self.untaken.any():
             escapes = (leaving(mdp, chain.classes) & self.untaken).any(axis=1)
             self.mark_jumps(escapes & (self._law > 0))
+
+    @cached_property
+    def _run(self) -> LongRun:
+        """Built again for the Hessian, as it outweighs all the results."""
+        return LongRun(induced_chain(self.mdp, self.pi[0]))
 
     @cached_property
     def rho(self) -> Floats:  # type: ignore[override]

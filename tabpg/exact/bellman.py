@@ -36,7 +36,7 @@ def iterate_values(mdp: MDP, allowed: Flags, gamma: float) -> tuple[Floats, Inte
         V, swept = swept, V
         estimate = V + reach * (low + high) / 2
         allowance = ACCURACY * abs(estimate[acting] if ending else estimate).min(initial=np.inf)
-        if reach * (high - low + TIE * max(high, -low)) <= allowance:
+        if reach * (high - low + 4 * np.spacing(abs(V).max())) <= allowance:
             return estimate * acting, choice, True
         # The more choices have just changed, the less it pays to evaluate them closely.
         changed = np.count_nonzero(choice != previous) / size
@@ -48,7 +48,7 @@ def iterate_values(mdp: MDP, allowed: Flags, gamma: float) -> tuple[Floats, Inte
     return V, choice, False
 
 
-@kernel(fastmath={"contract"})
+@kernel(_nrt=False, fastmath={"contract"})
 def best_step(
     model: Tables, allowed: Flags, V: Floats, out: Floats, choice: Integers
 ) -> tuple[float, float]:
@@ -69,7 +69,7 @@ def best_step(
     return low, high
 
 
-@kernel
+@kernel(_nrt=False)
 def best_steps(
     model: Tables, allowed: Flags, span: tuple[int, int], V: Floats, choices: Integers
 ) -> None:
@@ -78,7 +78,7 @@ def best_steps(
         best_step(model, allowed, V[t + 1], V[t], choices[t])
 
 
-@kernel(fastmath={"contract"})
+@kernel(_nrt=False, fastmath={"contract"})
 def _follow(
     model: Tables,
     choice: Integers,
@@ -118,7 +118,7 @@ def _follow(
     return True
 
 
-@kernel
+@kernel(_nrt=False)
 def improve(
     model: Tables, allowed: Flags, V: Floats, choice: Integers, descending: bool, noise: float
 ) -> int:

@@ -91,7 +91,7 @@ def leaving(mdp: MDP, labels: Integers) -> Flags:
     return mdp.expectation(differs | mdp.stops) > 0
 
 
-@kernel
+@kernel(_nrt=False)
 def _merge_actions(
     model: Tables,
     pi: Floats,

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tabpg.arrays import Flags, Floats, Integers, frozen
 from tabpg.exact import small
 from tabpg.exact.finite import backward, empty_values, forward, require_room, spans
-from tabpg.exact.small import DenseWork, average, discounted, finite_objective
+from tabpg.exact.small import DenseWork, average, discounted, finite
 from tabpg.exact.tables import Tables, add_surprise, row_product, tables
 from tabpg.jit import kernel
 from tabpg.models.outcomes import SUM_TOLERANCE
@@ -31,6 +31,7 @@ class Form(NamedTuple):
     first: NDArray[np.int32]
     column: NDArray[np.int32]
     weight: Floats
+    aliased: bool
     lifted: bool
     direct: bool
 
@@ -56,6 +57,7 @@ class Workspace(NamedTuple):
     centre: Floats
     values: Floats
     visits: Floats
+    history: Floats
     dense: DenseWork
 
 
@@ -67,7 +69,7 @@ def problem(policy: BoundPolicy, entropy: float = 0.0) -> Problem:
     rows = matrix.indptr.astype(np.int32), matrix.indices.astype(np.int32), frozen(matrix.data)
     if features is not None and not matrix.nnz:
         rows = rows[0], np.zeros(1, np.int32), frozen(np.zeros(1))
-    kind = policy.features is not None, not policy.is_softmax
+    kind = not mdp.fully_observed, policy.features is not None, not policy.is_softmax
     form = Form(mdp.offered, mdp.observation, mdp.ends, *rows, *kind)
     return Problem(tables(mdp), form, float(entropy))
 
@@ -80,15 +82,16 @@ def workspace(policy: BoundPolicy) -> Workspace:
     require_room(size**2, "A compiled evaluation", "Call solve for each theta instead.")
     by_state, rewards, worth = (np.zeros(policy.by_state.shape) for _ in range(3))
     probabilities, pooled, local = (np.zeros(shape) for _ in range(3))
+    pooled = worth if mdp.fully_observed else pooled
     slope, centre = probabilities, probabilities
     if not policy.is_softmax:
         slope, centre = policy.slope.copy(), policy.centre.copy()
     tabular = probabilities, by_state, rewards, worth, pooled, local, slope, centre
-    visits = np.zeros((3, mdp.n_states))
-    return Workspace(*tabular, empty_values(mdp), visits, small.dense_work(size))
+    timed = empty_values(mdp), np.zeros((3, mdp.n_states)), np.empty((2, size, mdp.horizon or 0))
+    return Workspace(*tabular, *timed, small.dense_work(size))
 
 
-@kernel
+@kernel(_nrt=False)
 def evaluate(problem: Problem, theta: Floats, work: Workspace, gradient: Floats) -> float:
     """Return J at the flat `theta`, and fill the flat `gradient` unless it is empty.
 
@@ -100,8 +103,9 @@ def evaluate(problem: Problem, theta: Floats, work: Workspace, gradient: Floats)
 
     Afterwards `work.probabilities` holds the policy. Without a horizon a call takes about S³/3
     operations, so above `linear.ALWAYS_DENSE` states `solve` is faster. The result is nan, and so
-    is the gradient, where J overflows or may not exist; `solve` then gives the answer or the
-    reason. `solve` runs the same kernels on probabilities that it already has.
+    is the gradient, where J overflows or may not exist, as when γ = 1 and episodes may not
+    end. `solve` then gives the answer or the reason.
+    `solve` runs the same kernels on probabilities that it already has.
     """
     model, form, entropy = problem
     pi, worth = work.by_state, work.worth[: len(work.worth) if len(gradient) else 0]
@@ -113,8 +117,8 @@ def evaluate(problem: Problem, theta: Floats, work: Workspace, gradient: Floats)
             J = average(model, pi, work.rewards, work.dense, worth)[0]
         elif not model.horizon:
             J = discounted(model, pi, work.rewards, work.dense, worth)[0]
-        elif len(work.dense.matrix) and not len(gradient):
-            J = finite_objective(model, pi, work.rewards, work.dense)
+        elif len(work.dense.matrix):
+            J = finite(model, pi, work.rewards, work.dense, work.values, work.history, worth)
         else:
             J = _over_horizon(model, work, worth)
     if len(gradient):
@@ -122,7 +126,7 @@ def evaluate(problem: Problem, theta: Floats, work: Workspace, gradient: Floats)
     return J
 
 
-@kernel
+@kernel(_nrt=False)
 def fill_probabilities(form: Form, theta: Floats, positive: bool, work: Workspace) -> bool:
     """Fill `work.probabilities` and `work.by_state`, and say whether theta makes a policy."""
     table, logits = work.probabilities, work.local
@@ -160,7 +164,7 @@ def fill_probabilities(form: Form, theta: Floats, positive: bool, work: Workspac
     return valid
 
 
-@kernel
+@kernel(_nrt=False)
 def _over_horizon(model: Tables, work: Workspace, worth: Floats) -> float:
     pi, span, now = work.by_state, (0, model.horizon), work.visits[0]
     backward(model, pi, work.rewards, span, work.values)
@@ -177,13 +181,13 @@ def _over_horizon(model: Tables, work: Workspace, worth: Floats) -> float:
     return J
 
 
-@kernel
+@kernel(_nrt=False)
 def _pull_back(form: Form, work: Workspace, gradient: Floats, initial: float) -> None:
     layers, n_states, n_actions = work.worth.shape
     pooled, local = work.pooled.reshape(work.pooled.size), work.local.reshape(work.local.size)
-    for row in range(len(pooled)):
+    for row in range(len(pooled) if form.aliased else 0):
         pooled[row] = 0.0
-    for layer in range(layers):
+    for layer in range(layers if form.aliased else 0):
         for s in range(n_states):
             for a in range(n_actions):
                 work.pooled[layer, form.observation[s], a] += work.worth[layer, s, a]

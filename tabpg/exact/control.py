@@ -36,7 +36,7 @@ def best_episodic(mdp: MDP) -> tuple[Floats, Integers]:
     routes, actions = Routes(mdp), _actions(mdp)
     moves, nowhere = possible_moves(mdp, actions), np.zeros(mdp.n_states, bool)
     unpaid = routes.sustainable(actions & ~paying(mdp))
-    resting = unpaid.any(axis=1)
+    resting = np.asarray(unpaid.any(axis=1))
     allowed, choice = routes.homeward(actions, resting)
     # A state that can avoid all further reward starts by doing so, and by ending if it can.
     ending = routes.homeward(unpaid, nowhere)[1]
@@ -81,7 +81,7 @@ def best_average(mdp: MDP) -> tuple[Floats, Floats, Integers]:
         run, rewards = LongRun(_chain(mdp, choice)), _rewards(mdp, choice)
         gain = run.limit(rewards)
         V = run.deviation(rewards, gain)
-        noise = EQUAL * size + min(run.system.error["solve"], 1e-10 * size)
+        noise = EQUAL * size + min(run.system.value_error, 1e-10 * size)
         margin = noise + EQUAL * abs(V)
         if (gain > top_gain + noise).any():
             top_gain, top_V = np.maximum(top_gain, gain), V
@@ -112,7 +112,7 @@ def _iterate_policies(
         system = System(chain.within(chain.classes < 0) if gamma == 1 else chain, gamma)
         sharp = sharp and system.sharpen()
         V = system.solve(_rewards(mdp, choice))
-        error, raised, proposal = system.error["solve"], V.copy(), choice.copy()
+        error, raised, proposal = system.value_error, V.copy(), choice.copy()
         if (top + EQUAL * abs(V) + error < V).any():
             for sweep in range(SWEEPS):
                 noise = error * max(1 - gamma, 1e-3)

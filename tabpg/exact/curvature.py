@@ -1,5 +1,7 @@
 """The Fisher matrix, the natural gradient and the Hessian, over flat parameters."""
 
+from typing import Any
+
 import numpy as np
 import scipy.sparse as sp
 
@@ -98,15 +100,16 @@ def _row_weights(evaluation: Evaluation) -> Floats:
 def _weighted_scores(evaluation: Evaluation) -> Features:
     policy = evaluation.policy
     roots = np.sqrt(_row_weights(evaluation)[..., None] * policy.probabilities)
-    return sp.diags_array(roots.ravel()) @ policy.scores
+    scaling: Any = sp.diags_array(roots.ravel())
+    return scaling @ policy.scores
 
 
-def _fit(matrix: Features, target: Floats) -> Floats:
+def _fit(matrix: Any, target: Floats) -> Floats:
     rows, columns = matrix.shape
     dense = isinstance(matrix, np.ndarray)
     if dense or (rows * columns * min(rows, columns) <= MAX_DENSE_FIT and rows * columns <= 5e7):
-        table = matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
-        return np.linalg.lstsq(table, target, rcond=RANK_CUTOFF)[0]
+        table = matrix if dense else matrix.toarray()
+        return np.asarray(np.linalg.lstsq(table, target, rcond=RANK_CUTOFF)[0], float)
     from scipy.sparse.linalg import lsmr
 
     x, reason, steps = lsmr(matrix, target, atol=1e-14, btol=1e-14, conlim=1e8, maxiter=20_000)[:3]

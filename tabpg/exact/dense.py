@@ -13,7 +13,7 @@ from tabpg.jit import kernel
 BLOCK = 96
 
 
-@kernel
+@kernel(_nrt=False)
 def factor(matrix: Floats, leak: Floats, pinned: Flags) -> int:
     """Overwrite `matrix` with its LU factors, ignoring its diagonal and using up `leak`.
 
@@ -41,36 +41,22 @@ def factor(matrix: Floats, leak: Floats, pinned: Flags) -> int:
     return count
 
 
-@kernel
-def substitute(factors: Floats, x: Floats) -> None:
-    """Overwrite x with (LU)⁻¹ x."""
-    size = np.uint64(len(x))
+@kernel(_nrt=False)
+def substitute(factors: Floats, x: Floats, transposed: bool) -> None:
+    """Overwrite x with (LU)⁻¹ x, or with (LU)⁻ᵀ x."""
+    size, one = np.uint64(len(x)), np.uint64(1)
     for i in range(size):
         total = x[i]
         for j in range(i):
-            total -= factors[i, j] * x[j]
-        x[i] = total
+            total -= (factors[j, i] if transposed else factors[i, j]) * x[j]
+        x[i] = total / factors[i, i] if transposed else total
     for back in range(size):
-        i = size - back - np.uint64(1)
-        total = x[i]
-        for j in range(size - back, size):
-            total -= factors[i, j] * x[j]
-        x[i] = total / factors[i, i]
-
-
-@kernel
-def substitute_transposed(factors: Floats, x: Floats) -> None:
-    """Overwrite x with (LU)⁻ᵀ x."""
-    size = np.uint64(len(x))
-    for i in range(size):
-        value = x[i] = x[i] / factors[i, i]
-        for j in range(i + np.uint64(1), size):
-            x[j] -= factors[i, j] * value
-    for back in range(size):
-        i = size - back - np.uint64(1)
-        value = x[i]
-        for j in range(i):
-            x[j] -= factors[i, j] * value
+        row = size - one - np.uint64(back)
+        total = x[row]
+        for later in range(back):
+            k = size - one - np.uint64(later)
+            total -= (factors[k, row] if transposed else factors[row, k]) * x[k]
+        x[row] = total if transposed else total / factors[row, row]
 
 
 class DenseFactors:
@@ -82,9 +68,9 @@ class DenseFactors:
             self.singular = _factor_blocks(matrix, leak.copy()) > 0
 
     def solve(self, right: Floats, transposed: bool) -> Floats:
-        if right.ndim == 1:
+        if right.ndim == 1 and len(right) <= 2 * BLOCK:
             x = right.copy()
-            (substitute_transposed if transposed else substitute)(self._factors, x)
+            substitute(self._factors, x, transposed)
             return x
         if transposed:
             return _divide(

@@ -1,16 +1,18 @@
 """Evaluation without a horizon: discounted, or episodic with γ = 1."""
 
+import math
 from functools import cached_property
 
 import numpy as np
 
-from tabpg.arrays import Flags, Floats
+from tabpg.arrays import Flags, Floats, frozen
 from tabpg.errors import NeverEndsError
 from tabpg.exact import small
 from tabpg.exact.chain import Chain, induced_chain
 from tabpg.exact.evaluation import Evaluation
 from tabpg.exact.linear import ALWAYS_DENSE, System
 from tabpg.exact.tables import ahead, arrivals, paying, tables
+from tabpg.jit import kernel
 from tabpg.policies.bound import BoundPolicy
 
 # An iterated solve is done again by elimination if it vouches for less of J or the gradient.
@@ -24,24 +26,26 @@ class Discounted(Evaluation):
         super().__init__(policy, entropy)
         if self.mdp.n_states <= ALWAYS_DENSE and self._solve_small():
             return
-        self.V, self.rho, self._relative_Q = self._solve()
-        if self._doubt() and self._system.sharpen():
-            self.V, self.rho, self._relative_Q = self._solve()
-        if doubt := self._doubt():
+        self.V, self.rho, Q, doubt = self._solve()
+        if doubt and self._system.sharpen():
+            self.V, self.rho, Q, doubt = self._solve()
+        if doubt:
             self.notes += (
                 f"J or the gradient is so near 0 that it is known only to ±{doubt:.1g}.",
             )
-        self.J = float(self.mdp.start @ self.V)
-        self.worth = (self.rho[:, None] * self._relative_Q)[None]
+        self.J = float(np.einsum("s,s", self.mdp.start, self.V))
+        self.worth = self.rho[:, None] * Q
         if self._endless is not None:
-            self._mark_endless(*self._endless)
+            self._mark_endless(Q[0], *self._endless)
+        # Only the Hessian needs these again, and they outweigh all the results.
+        del self._chain, self._system
 
     def _solve_small(self) -> bool:
         work = small.dense_work(self.mdp.n_states)
         self.worth = np.empty(self.pi.shape)
         self.J, closed = small.discounted(tables(self.mdp), self.pi, self.rewards, work, self.worth)
         self.V, self.rho = work.vectors[0], work.vectors[1]
-        return not closed and self.J == self.J
+        return not closed and not math.isnan(self.J)
 
     @cached_property
     def _chain(self) -> Chain:
@@ -77,38 +81,34 @@ class Discounted(Evaluation):
             chain = chain.within(self._counted)
         return System(chain, self.mdp.gamma)
 
-    def _solve(self) -> tuple[Floats, Floats, Floats]:
-        """V, rho, and Q with its bonus, up to a constant in each state."""
+    def _solve(self) -> tuple[Floats, Floats, Floats, float]:
+        """V, rho, Q with its bonus up to a constant in each state, and any doubt about them.
+
+        The doubt is the error that iteration may have left in the gradient or in J, if that is too
+        large a part of either, and otherwise 0.
+        """
         mdp, system, rewards = self.mdp, self._system, self.mean_rewards() * self._counted
         V, rho = system.solve_both(rewards, mdp.live_start)
-        rho = np.maximum(rho, 0) * self._counted
-        Q = self.rewards[0] + mdp.gamma * ahead(mdp, V)
+        rho, in_V = np.maximum(rho, 0) * self._counted, system.value_error
+        rest, level, errors = V, 0.0, np.full(len(V), in_V)
         if rho.sum() > small.LONG_EPISODE:
-            level = V[rho.argmax()]
+            level = float(V[rho.argmax()])
             rest = system.solve(rewards - level * system.leak)
-            leaks = 1 - mdp.gamma + mdp.gamma * mdp.stop_probability
-            near = abs(rest) < abs(V) / 2
-            Q[near] = (self.rewards[0] - level * leaks + mdp.gamma * ahead(mdp, rest))[near]
-        return V, rho, Q
+            errors[abs(rest) < abs(V) / 2] = system.value_error
+        Q = np.empty(self.pi.shape)
+        small.look_ahead(tables(mdp), self.rewards, V, rest, level, np.ones(len(V)), Q)
+        if not in_V:
+            return V, rho, Q, 0.0
+        slope = self.pi[0] if self.policy.is_softmax else frozen(mdp.available)
+        size, error = _gradient_error(slope, Q[0], rho, errors, system.visit_error)
+        if error > RESOLUTION * size:
+            return V, rho, Q, error
+        return V, rho, Q, in_V * (in_V > RESOLUTION * np.einsum("s,s", mdp.start, abs(V)))
 
-    def _doubt(self) -> float:
-        """The error that iteration may have left in J or the gradient, if it is too large a part."""
-        in_V, in_rho = self._system.error["solve"], self._system.error["solve_transposed"]
-        if not in_V and not in_rho:
-            return 0.0
-        pi, Q = self.pi[0], self._relative_Q
-        spread = np.einsum("sa,sa->s", pi, abs(Q - np.einsum("sa,sa->s", pi, Q)[:, None]))
-        in_gradient = 2 * in_V * self.rho.sum() + in_rho * spread.max()
-        if in_gradient > RESOLUTION * np.einsum("s,s", self.rho, spread) * max(
-            self.rho.sum() / small.LONG_EPISODE, 1
-        ):
-            return float(in_gradient)
-        return in_V if in_V > RESOLUTION * np.einsum("s,s", self.mdp.start, abs(self.V)) else 0.0
-
-    def _mark_endless(self, closed: Flags, undefined: Flags) -> None:
+    def _mark_endless(self, Q: Floats, closed: Flags, undefined: Flags) -> None:
         reached = self._chain.reached(self.mdp.start > 0)
         risky = ahead(self.mdp, undefined.astype(float)) > 0
-        tempting = closed[:, None] & (self._relative_Q != 0)
+        tempting = closed[:, None] & (Q != 0)
         self.mark_jumps(reached & ((risky | tempting) & self.untaken).any(axis=1))
         self.V[undefined], self.rho[closed & reached] = np.nan, np.inf
         if undefined.any():
@@ -121,8 +121,8 @@ class Discounted(Evaluation):
 
     @cached_property
     def _solved(self) -> tuple[Floats, Floats]:
-        _, rho, Q = self._solve()
-        return rho, Q - np.einsum("sa,sa->s", self.pi[0], Q)[:, None]
+        _, rho, Q, _ = self._solve()
+        return rho, self.policy.centred(Q, self.pi)[0]
 
     def worth_change(self, change: Floats) -> Floats:
         mdp, system, (rho, advantage) = self.mdp, self._system, self._solved
@@ -131,3 +131,22 @@ class Discounted(Evaluation):
         d_rho = system.solve_transposed(inflow.T).T * self._counted
         d_Q = self.reward_change(change) + mdp.gamma * ahead(mdp, d_V)[:, None]
         return d_rho[:, None, :, None] * advantage + rho[:, None] * d_Q
+
+
+@kernel(_nrt=False)
+def _gradient_error(
+    slope: Floats, Q: Floats, rho: Floats, in_V: Floats, in_rho: float
+) -> tuple[float, float]:
+    """The summed size of the gradient's terms, and a bound on their summed error."""
+    size = error = widest = 0.0
+    for s in range(len(rho)):
+        peak = level = others = spread = 0.0
+        for a in range(Q.shape[1]):
+            others += min(slope[s, a], peak)
+            level = Q[s, a] if slope[s, a] > peak else level
+            peak = max(peak, slope[s, a])
+        for a in range(Q.shape[1]):
+            spread += slope[s, a] * abs(Q[s, a] - level)
+        size, widest = size + rho[s] * spread, max(widest, spread)
+        error += 2 * in_V[s] * rho[s] * others
+    return size, error + in_rho * widest

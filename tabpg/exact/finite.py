@@ -1,6 +1,5 @@
 """Evaluation under a horizon: values backwards in time, then visits forwards."""
 
-from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -55,14 +54,15 @@ def timed_action_values(mdp: MDP, values: Floats) -> Floats:
     return action_values(mdp, values[1:])
 
 
-def distributions(policy: BoundPolicy, discount: float) -> Iterator[Floats]:
-    """discountᵗ pₜ for t = 0, 1, …, where pₜ is the chance of taking step t in each state."""
-    model, pi = tables(policy.mdp)._replace(gamma=discount), policy.by_state
-    now, step = policy.mdp.live_start.copy(), 0
-    while True:
-        yield now.copy()
-        forward(model, pi, (step, step + 1), now, np.empty(len(now)), np.empty((1, len(now))))
-        step += 1
+def distributions(policy: BoundPolicy, discount: float, steps: int) -> Floats:
+    """(steps, S): discountᵗ pₜ, where pₜ is the chance of taking step t in each state."""
+    mdp = policy.mdp
+    require_room(steps * mdp.n_states, "The marginals", "Ask for fewer steps.")
+    model, now = tables(mdp)._replace(gamma=discount), mdp.live_start.copy()
+    rows = np.zeros((steps, mdp.n_states))
+    for span in spans(mdp, steps):
+        forward(model, policy.by_state, span, now, np.empty(len(now)), rows)
+    return rows
 
 
 class Finite(Evaluation):
@@ -96,7 +96,7 @@ class Finite(Evaluation):
             later = self.pi[t % layers] * mdp.gamma * ahead(mdp, d_V[t + 1])
             d_V[t] = (change[:, t % layers] * self._step_advantage(t) + later).sum(axis=-1)
         d_worth, d_visits = np.zeros(change.shape), np.zeros((*d_V.shape[1:], 1))
-        for t, now in zip(range(horizon), distributions(self.policy, mdp.gamma), strict=False):
+        for t, now in enumerate(distributions(self.policy, mdp.gamma, horizon)):
             layer, visits = t % layers, now[:, None]
             d_Q = d_rewards[:, layer] + mdp.gamma * ahead(mdp, d_V[t + 1])
             d_worth[:, layer] += d_visits * self._step_advantage(t) + visits * d_Q
@@ -109,7 +109,7 @@ class Finite(Evaluation):
         return self.rewards[t % len(self.rewards)] + later - self.V[t, :, None]
 
 
-@kernel
+@kernel(_nrt=False)
 def backward(model: Tables, pi: Floats, rewards: Floats, span: tuple[int, int], V: Floats) -> None:
     """Fill the rows of V in `span`, from the row after it."""
     layers, n_states, n_actions = pi.shape
@@ -124,7 +124,7 @@ def backward(model: Tables, pi: Floats, rewards: Floats, span: tuple[int, int], 
             V[t, s] = total
 
 
-@kernel
+@kernel(_nrt=False)
 def forward(
     model: Tables,
     pi: Floats,

@@ -20,14 +20,15 @@ from tabpg.jit import kernel
 AIM, ACCEPTED = 1e-11, 1e-8
 EPSILON = float(np.finfo(float).eps)
 ROUNDS, STEPS_PER_ROUND = 8, 400
-RELAXATION = 0.9
+# Making up for dropped entries saves half the steps on a mesh, but triples them on random links.
+MESH_RELAXATION = 0.98
 
 
 class Split(NamedTuple):
     """A = diag(pivots) (diag(diagonal) − lower − upper), and `leak` is A's row sums.
 
-    The preconditioner is diag(pivots) (I − lower) (I − upper): an incomplete factorisation whose
-    pivots make up for most of what is dropped.
+    The preconditioner is diag(pivots) (I − lower) (I − upper): symmetric Gauss-Seidel, or on
+    a mesh an incomplete factorisation whose pivots make up for most of what is dropped.
     """
 
     lower: Triangle
@@ -38,18 +39,18 @@ class Split(NamedTuple):
 
 
 class Krylov:
-    def __init__(self, matrix: sp.csr_array, discount: float, leak: Floats) -> None:
+    def __init__(self, matrix: sp.csr_array, discount: float, leak: Floats, mesh: bool) -> None:
         size = len(leak)
         lower, upper = (empty_triangle(size, matrix.nnz + 1, side) for side in (True, False))
         self._split = Split(lower, upper, np.empty(size), np.empty(size), leak)
         rows = matrix.indptr, matrix.indices, matrix.data
-        _fill_split(*rows, discount, RELAXATION, self._split, np.empty(size))
+        _fill_split(*rows, discount, MESH_RELAXATION * mesh, self._split, np.empty(size))
 
     @cached_property
     def longest_time(self) -> float:
         """An upper bound on T. If A t ≥ c > 0 in every entry, then T ≤ max t / c."""
         least = float(self._split.leak.min())
-        if least >= 1e-4:
+        if least >= 1e-4 or 0 < self._split.leak.max() <= 2 * least:
             return 1 / least
         times, residual = self._refine(np.ones(len(self._split.leak)), False, 0.05, 0.0)
         bound = float(times.max()) / (1 - residual) if residual < 1 else np.inf
@@ -73,15 +74,15 @@ class Krylov:
         """Restart from the true residual until it is below absolute + relative·‖x‖, or stalls."""
         x, residual, work = np.zeros(len(right)), right.copy(), np.empty((6, len(right)))
         size, rounding = _norm(right, transposed), 0.0
-        reduction = max(absolute / size, relative * 10, 1e-14) if size else 1.0
+        reduction = 1e-4 if absolute else max(4 * relative, 1e-14)
         for attempt in range(ROUNDS):
             _bicgstab(self._split, residual, transposed, reduction, attempt, work, x)
             before = size
             size, rounding, length = _residual(self._split, right, x, transposed, residual)
             goal = max(absolute + relative * length, rounding)
-            if size <= goal or not size < before / 2:
+            if size <= goal or (attempt and not size < before / 2):
                 break
-            reduction = 0.2 * goal / size
+            reduction = 0.1 * goal / size
         return x, size + rounding
 
 
@@ -89,7 +90,7 @@ def _norm(x: Floats, transposed: bool) -> float:
     return float(abs(x).sum() if transposed else abs(x).max())
 
 
-@kernel
+@kernel(_nrt=False)
 def _fill_split(
     first: Integers,
     column: Integers,
@@ -102,7 +103,7 @@ def _fill_split(
     lower, upper, pivots, diagonal, leak = split
     below = above = np.uint64(0)
     for i in range(len(leak)):
-        # Each entry is written to both triangles and kept in one, as a branch would be mispredicted.
+        # Each entry is written to both triangles and kept in one: a branch would be mispredicted.
         for k in range(np.uint64(first[i]), np.uint64(first[i + 1])):
             j = column[k]
             lower.column[below] = upper.column[above] = j
@@ -125,7 +126,7 @@ def _fill_split(
             upper.weight[k] *= inverse
 
 
-@kernel
+@kernel(_nrt=False)
 def _residual(
     split: Split, right: Floats, x: Floats, transposed: bool, out: Floats
 ) -> tuple[float, float, float]:
@@ -157,7 +158,7 @@ def _residual(
     return size + rounding, 2 * EPSILON * length, length
 
 
-@kernel(fastmath={"reassoc", "contract"})
+@kernel(_nrt=False, fastmath={"reassoc", "contract"})
 def _apply(split: Split, transposed: bool, v: Floats, spare: Floats, out: Floats) -> None:
     """The preconditioned matrix times v, at the cost of one product, by Eisenstat's trick."""
     for i in range(len(v)):
@@ -170,7 +171,7 @@ def _apply(split: Split, transposed: bool, v: Floats, spare: Floats, out: Floats
         out[i] += spare[i]
 
 
-@kernel(fastmath={"reassoc", "contract"})
+@kernel(_nrt=False, fastmath={"reassoc", "contract"})
 def _dot(x: Floats, y: Floats) -> float:
     total = 0.0
     for i in range(len(x)):
@@ -178,7 +179,7 @@ def _dot(x: Floats, y: Floats) -> float:
     return total
 
 
-@kernel(fastmath={"contract"})
+@kernel(_nrt=False, fastmath={"contract"})
 def _bicgstab(
     split: Split,
     r: Floats,

@@ -23,7 +23,7 @@ LEAST_SHARE = 1_000_000
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Landscape(Printable):
-    """`gradient` is shaped like `thetas`, and J has their leading shape. J is nan where there is none."""
+    """`gradient` is shaped like `thetas`, and J like their leading axes, with nan for no J."""
 
     mdp: Any
     thetas: Floats
@@ -97,7 +97,7 @@ def _evaluate_in_threads(policy: BoundPolicy, thetas: Floats, J: Floats, gradien
         list(pool.map(run, range(0, len(thetas), length)))
 
 
-@kernel
+@kernel(_nrt=False)
 def _evaluate_stack(
     problem: Problem, thetas: Floats, work: Workspace, J: Floats, gradient: Floats
 ) -> None:

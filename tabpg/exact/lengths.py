@@ -6,7 +6,7 @@ from tabpg.arrays import Floats
 from tabpg.errors import ConvergenceError
 from tabpg.exact.chain import Chain, induced_chain
 from tabpg.exact.finite import forward, spans
-from tabpg.exact.linear import System
+from tabpg.exact.linear import QUICK_DENSE, System
 from tabpg.exact.tables import tables
 from tabpg.policies.bound import BoundPolicy
 
@@ -28,22 +28,23 @@ def expected_steps(policy: BoundPolicy, cut: int | None) -> float:
     if not mdp.stops.any():
         return np.inf if cut is None else cut * float(start.sum())
     if cut is not None:
-        quick = max(QUICK_WORK // (mdp.transitions.nnz + mdp.available.size), 1)
+        per_step = mdp.transitions.nnz + mdp.available.size
+        if mdp.n_states <= MOST_SQUARED and mdp.n_states**3 < cut * per_step:
+            return _by_squaring(induced_chain(mdp, policy.by_state[0]), start, cut)
+        quick = max(QUICK_WORK // per_step, 1)
         steps, running = _step_by_step(policy, min(cut, quick))
         if cut <= quick or running * cut <= 1e-15 * steps:
             return steps
     chain = induced_chain(mdp, policy.by_state[0])
     chain = chain.within(chain.reached(start > 0))
-    if cut is None:
-        try:
+    try:
+        if cut is None:
             return np.inf if chain.may_not_end.any() else _uncut(chain, start, 0)[0]
-        except ConvergenceError:
-            if mdp.n_states > MOST_SQUARED:
-                raise
-            return np.inf
-    if mdp.n_states <= MOST_SQUARED:
-        return _by_squaring(chain, start, cut)
-    steps, longest = _uncut(chain, start, cut)
+        steps, longest = _uncut(chain, start, cut)
+    except ConvergenceError:
+        if cut is None and mdp.n_states > QUICK_DENSE:
+            raise
+        return np.inf if cut is None else _step_by_step(policy, cut)[0]
     # By Markov's inequality, each e·longest steps leave at most 1/e of the episodes unsettled.
     return steps if cut >= 100 * longest else _step_by_step(policy, cut)[0]
 
@@ -66,7 +67,7 @@ def _uncut(chain: Chain, start: Floats, cut: int) -> tuple[float, float]:
     if can_end.all():
         times = system.solve(np.ones(len(start)))
         return float(start @ times), float(times.max())
-    ending, endless = system.solve(chain.exits), system.solve(1.0 * ~can_end)
+    ending, endless = system.solve(chain.exits), system.solve((~can_end).astype(float))
     steps = start @ (system.solve(ending) + cut * endless)
     return float(steps), float(system.solve(np.ones(len(start))).max())
 
@@ -77,9 +78,9 @@ def _by_squaring(chain: Chain, start: Floats, cut: int) -> float:
     steps, now = 0.0, start
     while cut:
         if cut & 1:
-            steps, now = steps + now @ lengths, now @ power
+            steps, now = steps + float(now @ lengths), now @ power
         power, exits, lengths = power @ power, exits + power @ exits, lengths + power @ lengths
         # Otherwise rounding in the row sums would double with the span.
         totals = power.sum(axis=1) + exits
         power, exits, cut = power / totals[:, None], exits / totals, cut >> 1
-    return float(steps)
+    return steps

@@ -22,8 +22,8 @@ class System:
     """I − discount·P. Right-hand sides are (S,) or (S, k). Every solve is verified or raises.
 
     Elimination is free of subtraction and so accurate in every entry. Where it would be slow, an
-    iteration is used instead, and its error is bounded. `error` is the largest such bound so far:
-    on any entry for `solve`, and on the sum of entries for `solve_transposed`.
+    iteration is used instead, and its error is bounded: `value_error` in any entry of the latest
+    `solve`, and `visit_error` in the sum over a column of the latest `solve_transposed`.
 
     `extra_leak` is added to the diagonal, which makes a chain with closed classes solvable.
     """
@@ -31,7 +31,7 @@ class System:
     def __init__(self, chain: Chain, discount: float, extra_leak: Floats | None = None) -> None:
         self._matrix, self._discount, self._size = chain.matrix, float(discount), len(chain.exits)
         self.leak = (1 - self._discount) + self._discount * chain.exits
-        self.error = {"solve": 0.0, "solve_transposed": 0.0}
+        self.value_error = self.visit_error = 0.0
         self._factors: DenseFactors | SparseFactors | None = None
         if extra_leak is not None:
             self.leak += extra_leak
@@ -42,7 +42,7 @@ class System:
             )
         if self._size <= ALWAYS_DENSE:
             self._factors = self._dense()
-        elif envelope_work(self._matrix) <= 10 * (self._matrix.nnz + self._size):
+        elif self._work <= 10 * (self._matrix.nnz + self._size):
             order = np.arange(self._size)
             self._factors = eliminate(self._matrix, self._discount, self.leak, order, NEEDED_WORK)
 
@@ -87,19 +87,29 @@ class System:
                 "Some states are left so rarely that their values overflow. Lower gamma, set a "
                 "horizon, or make the policy less certain."
             )
+        # Rounding keeps a number that should have underflowed from ever reaching 0.
+        x[abs(x) < np.finfo(float).tiny] = 0
         return x
 
     @cached_property
+    def _work(self) -> float:
+        return envelope_work(self._matrix)
+
+    @cached_property
     def _krylov(self) -> Krylov:
-        return Krylov(self._matrix, self._discount, self.leak)
+        return Krylov(self._matrix, self._discount, self.leak, self._work <= 6 * self._size**2)
 
     def _iterate(self, right: Floats, transposed: bool) -> Floats | None:
         columns = right.reshape(self._size, -1).T
-        x, key = np.empty(columns.shape), "solve_transposed" if transposed else "solve"
+        x, error = np.empty(columns.shape), 0.0
         for index, column in enumerate(columns):
             if (found := self._krylov.solve(column, transposed)) is None:
                 return None
-            x[index], self.error[key] = found[0], max(self.error[key], found[1])
+            x[index], error = found[0], max(error, found[1])
+        if transposed:
+            self.visit_error = error
+        else:
+            self.value_error = error
         return x.T.reshape(right.shape)
 
     def _dense(self) -> DenseFactors:
@@ -113,7 +123,7 @@ class System:
         if self._factors is None and self._size <= most_dense:
             self._factors = self._dense()
         if self._factors:
-            self.error = dict.fromkeys(self.error, 0.0)
+            self.value_error = self.visit_error = 0.0
         return self._factors is not None
 
     def _require_factors(self) -> DenseFactors | SparseFactors:

@@ -43,10 +43,10 @@ class Routes:
             if not escapes.any():
                 break
             allowed &= ~escapes
-        return allowed.any(axis=1)
+        return np.asarray(allowed.any(axis=1))
 
 
-@kernel
+@kernel(_nrt=False)
 def _prune(
     first: Integers, pairs: Integers, allowed: Flags, counts: Integers, queue: Integers
 ) -> None:
@@ -68,7 +68,7 @@ def _prune(
         done += 1
 
 
-@kernel
+@kernel(_nrt=False)
 def _attract(
     model: Tables,
     first: Integers,
@@ -93,7 +93,7 @@ def _attract(
         done += 1
 
 
-@kernel
+@kernel(_nrt=False)
 def _settle(model: Tables, allowed: Flags, settled: Flags, choice: Integers, s: int) -> bool:
     """Choose the action most likely to end or to enter a settled state, if any can."""
     best, n_actions = 0.0, allowed.shape[1]

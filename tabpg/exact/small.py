@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tabpg.arrays import Flags, Floats
-from tabpg.exact.dense import factor, substitute, substitute_transposed
+from tabpg.exact.dense import factor, substitute
 from tabpg.exact.tables import Tables, row_product
 from tabpg.jit import kernel
 
@@ -31,7 +31,7 @@ def dense_work(n_states: int) -> DenseWork:
     )
 
 
-@kernel
+@kernel(_nrt=False)
 def _induce(
     model: Tables, pi: Floats, rewards: Floats, matrix: Floats, leak: Floats, mean: Floats
 ) -> None:
@@ -53,7 +53,7 @@ def _induce(
         leak[s], mean[s] = 1 - model.gamma + model.gamma * stop if acting else 1.0, reward
 
 
-@kernel
+@kernel(_nrt=False)
 def _has_untaken(model: Tables, pi: Floats, s: int) -> bool:
     """Whether an available action has probability 0. With closed classes, J can jump there."""
     for a in range(pi.shape[2]):
@@ -63,52 +63,74 @@ def _has_untaken(model: Tables, pi: Floats, s: int) -> bool:
     return False
 
 
-@kernel
-def discounted(
-    model: Tables, pi: Floats, rewards: Floats, work: DenseWork, worth: Floats
-) -> tuple[float, int]:
-    """J, or nan, and the number of closed classes. Leaves V and rho in `work.vectors[:2]`."""
-    _, n_states, n_actions = pi.shape
-    matrix, vectors, pinned = work
-    V, rho, leak, mean, rest = vectors[0], vectors[1], vectors[2], vectors[3], vectors[4]
-    _induce(model, pi, rewards, matrix, leak, mean)
+@kernel(_nrt=False)
+def _can_leave(model: Tables, members: Floats, s: int) -> bool:
+    """Whether any action leaves a class, which then is closed only by a 0 or an underflow."""
+    n_actions = model.stop.shape[1]
+    for a in range(n_actions):
+        if model.stop[s, a] > 0:
+            return True
+    for k in range(model.first[s * n_actions], model.first[(s + 1) * n_actions]):
+        if members[model.next_state[k]] == 0:
+            return True
+    return False
+
+
+@kernel(_nrt=False)
+def look_ahead(
+    model: Tables, rewards: Floats, V: Floats, rest: Floats, level: float, rho: Floats, out: Floats
+) -> float:
+    """Fill `out` with rho·Q, up to a constant in each state, and return its sum.
+
+    `rest` is V − level, solved for in its own right. It stands in for V wherever it is smaller.
+    """
+    _, n_states, n_actions = out.shape
+    total = 0.0
     for s in range(n_states):
-        V[s], rho[s], rest[s] = mean[s], model.start[s], leak[s]
-    closed = factor(matrix, rest, pinned)
-    substitute(matrix, V)
-    substitute_transposed(matrix, rho)
-    J = length = 0.0
-    busiest = 0
-    for s in range(n_states):
-        J, length = J + model.start[s] * V[s], length + rho[s]
-        busiest = s if rho[s] > rho[busiest] else busiest
-    if closed:
-        # The visits that follow a visit to a pinned state are those within its class.
-        for s in range(n_states):
-            rest[s] = pinned[s] and rho[s] > 0
-        substitute_transposed(matrix, rest)
-        for s in range(n_states):
-            if (rest[s] > 0 and mean[s] != 0) or (rho[s] > 0 and _has_untaken(model, pi, s)):
-                J = np.nan
-    level = V[busiest] if length > LONG_EPISODE and not closed else 0.0
-    if level:
-        for s in range(n_states):
-            rest[s] = mean[s] - level * leak[s]
-        substitute(matrix, rest)
-    check = J
-    for s in range(n_states * len(worth)):
         near = level != 0 and abs(rest[s]) < abs(V[s]) / 2
-        values, shift = vectors[4 if near else 0], level if near else 0.0
+        values, shift = rest if near else V, level if near else 0.0
         for a in range(n_actions):
             pair = s * n_actions + a
             later = row_product(model.first, model.next_state, model.probability, pair, values)
             lost = shift * (1 - model.gamma + model.gamma * model.stop[s, a])
-            worth[0, s, a] = rho[s] * (rewards[0, s, a] - lost + model.gamma * later)
-            check += worth[0, s, a]
-    return J if abs(check) < np.inf else np.nan, closed
+            out[0, s, a] = rho[s] * (rewards[0, s, a] - lost + model.gamma * later)
+            total += out[0, s, a]
+    return total
 
 
-@kernel
+@kernel(_nrt=False)
+def discounted(
+    model: Tables, pi: Floats, rewards: Floats, work: DenseWork, worth: Floats
+) -> tuple[float, int]:
+    """J, or nan, and the number of closed classes. Leaves V and rho in `work.vectors[:2]`."""
+    matrix, vectors, pinned = work
+    V, rho, leak, mean, rest = vectors[0], vectors[1], vectors[2], vectors[3], vectors[4]
+    _induce(model, pi, rewards, matrix, leak, mean)
+    for s in range(len(V)):
+        V[s], rho[s], rest[s] = mean[s], model.start[s], leak[s]
+    closed = factor(matrix, rest, pinned)
+    substitute(matrix, V, False)
+    if closed or len(worth):
+        substitute(matrix, rho, True)
+    J = length = level = peak = 0.0
+    for s in range(len(V)):
+        J, length = J + model.start[s] * V[s], length + rho[s]
+        if rho[s] > peak:
+            peak, level = rho[s], V[s]
+    for s in range(len(V) if closed else 0):
+        if rho[s] > 0 and (pinned[s] or _has_untaken(model, pi, s)):
+            J = np.nan
+    if closed or length <= LONG_EPISODE:
+        level = 0.0
+    else:
+        for s in range(len(V)):
+            rest[s] = mean[s] - level * leak[s]
+        substitute(matrix, rest, False)
+    check = look_ahead(model, rewards, V, rest, level, rho, worth) if len(worth) else 0.0
+    return J if abs(J + check) < np.inf else np.nan, closed
+
+
+@kernel(_nrt=False)
 def average(
     model: Tables, pi: Floats, rewards: Floats, work: DenseWork, worth: Floats
 ) -> tuple[float, int]:
@@ -119,17 +141,19 @@ def average(
     gain, visits, row = vectors[4], vectors[5], vectors[6]
     _induce(model, pi, rewards, matrix, leak, mean)
     closed = factor(matrix, leak, pinned)
-    rare = False
+    rare, fates = False, closed
     for s in range(n_states):
         visits[s], law[s], gain[s], V[s] = model.start[s], 0.0, 0.0, 0.0
-    substitute_transposed(matrix, visits)
+        for a in range(n_actions):
+            fates += model.stop[s, a] > 0
+    substitute(matrix, visits, True)
     J = 0.0
     for anchor in range(n_states):
         if not pinned[anchor]:
             continue
         for s in range(n_states):
             row[s] = s == anchor
-        substitute_transposed(matrix, row)
+        substitute(matrix, row, True)
         total, busiest, share = 0.0, anchor, visits[anchor]
         for s in range(n_states):
             total += row[s]
@@ -139,20 +163,15 @@ def average(
             if row[s] > 0:
                 law[s], visits[s] = share * (row[s] / total), 0.0
                 class_gain += row[s] / total * mean[s]
+                if fates > 1 and share > 0 and _can_leave(model, row, s):
+                    J = np.nan
         J += share * class_gain
         J += 0 * total  # An overflow makes J nan.
         rare |= row[busiest] > RARE_ANCHOR
         gain[anchor], V[busiest] = class_gain, 1.0
-    fates = closed
-    for s in range(n_states):
-        for a in range(n_actions):
-            fates += model.stop[s, a] > 0
-    for s in range(n_states if fates > 1 else 0):
-        if law[s] > 0 and _has_untaken(model, pi, s):
-            J = np.nan
     if not len(worth):
         return J, closed
-    substitute(matrix, gain)
+    substitute(matrix, gain, False)
     if rare:
         _induce(model, pi, rewards, matrix, leak, mean)
         for s in range(n_states):
@@ -160,7 +179,7 @@ def average(
         factor(matrix, leak, pinned)
     for s in range(n_states):
         V[s] = mean[s] - gain[s]
-    substitute(matrix, V)
+    substitute(matrix, V, False)
     check = J
     for s in range(n_states):
         for a in range(n_actions):
@@ -174,22 +193,54 @@ def average(
     return J if abs(check) < np.inf else np.nan, closed
 
 
-@kernel(fastmath={"reassoc", "contract"})
-def finite_objective(model: Tables, pi: Floats, rewards: Floats, work: DenseWork) -> float:
-    """J alone under a horizon, several times faster than by the sparse recursion."""
+@kernel(_nrt=False, fastmath={"reassoc", "contract"})
+def finite(
+    model: Tables,
+    pi: Floats,
+    rewards: Floats,
+    work: DenseWork,
+    V: Floats,
+    history: Floats,
+    worth: Floats,
+) -> float:
+    """J under a horizon, several times faster than by the sparse recursion.
+
+    V is (H + 1, S) with a last row of zeros. `history` is (2, S, H): room for γᵗpₜ and Vₜ₊₁.
+    """
     matrix, vectors, _ = work
-    n_states, mean = len(matrix), vectors[3]
-    _induce(model, pi, rewards, matrix, vectors[2], mean)
-    for s in range(n_states):
-        vectors[0, s] = 0.0
-    for t in range(model.horizon):
-        later, now = np.uint64(t & 1), np.uint64(1 - (t & 1))
-        for s in range(n_states):
+    size, n_actions = len(matrix), pi.shape[2]
+    now, after, rho, mean = vectors[0], vectors[1], vectors[2], vectors[3]
+    _induce(model, pi, rewards, matrix, after, mean)
+    for t in range(model.horizon - 1, -1, -1):
+        for s in range(size):
             total = mean[s]
-            for j in range(n_states):
-                total -= matrix[s, j] * vectors[later, j]
-            vectors[now, s] = total
+            for j in range(size):
+                total -= matrix[s, j] * V[t + 1, j]
+            V[t, s] = total
     J = 0.0
-    for s in range(n_states):
-        J += model.start[s] * vectors[model.horizon & 1, s]
+    for s in range(size):
+        J, now[s], rho[s] = J + model.start[s] * V[0, s], model.start[s], 0.0
+    if not len(worth):
+        return J
+    for s in range(size):
+        for j in range(s):
+            matrix[s, j], matrix[j, s] = matrix[j, s], matrix[s, j]
+    for t in range(model.horizon):
+        for s in range(size):
+            total = 0.0
+            for j in range(size):
+                total -= matrix[s, j] * now[j]
+            after[s], rho[s] = total, rho[s] + now[s]
+            history[0, s, t], history[1, s, t] = now[s], V[t + 1, s]
+        now, after = after, now
+    for s in range(size):
+        for j in range(size):
+            total = 0.0
+            for t in range(model.horizon):
+                total += history[0, s, t] * history[1, j, t]
+            after[j] = total
+        for a in range(n_actions):
+            pair = s * n_actions + a
+            later = row_product(model.first, model.next_state, model.probability, pair, after)
+            worth[0, s, a] = rho[s] * rewards[0, s, a] + model.gamma * later
     return J

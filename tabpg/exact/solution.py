@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from tabpg.exact import curvature
 from tabpg.exact.average import Average
 from tabpg.exact.discounted import Discounted
 from tabpg.exact.evaluation import Evaluation
-from tabpg.exact.finite import Finite, distributions, require_room, spans
+from tabpg.exact.finite import Finite, distributions
 from tabpg.exact.tables import action_values
 from tabpg.models.mdp import MDP
 from tabpg.policies.bound import BoundPolicy
@@ -99,10 +98,7 @@ class Solution(Printable):
         steps = whole(horizon if steps is None else steps, "steps")
         if horizon and steps > horizon:
             raise TabpgError(f"steps is {steps}; it must not exceed the horizon, {horizon}.")
-        require_room(steps * self.mdp.n_states, "The marginals", "Ask for fewer steps.")
-        spans(self.mdp, steps)
-        rows = islice(distributions(self.policy, 1.0), steps)
-        return frozen(np.fromiter(rows, np.dtype((float, (self.mdp.n_states,))), steps))
+        return frozen(distributions(self.policy, 1.0, steps))
 
     @cached_property
     def fisher(self) -> Floats:
@@ -169,7 +165,9 @@ def solve_tabular(policy: BoundPolicy, entropy: float = 0.0) -> Solution:
 
 def largest(values: Floats, count: int) -> list[int]:
     """The places of the `count` largest values, in their own order."""
-    return sorted(np.argsort(-values, kind="stable")[:count].tolist())
+    keys = np.nan_to_num(-values)
+    near = np.flatnonzero(keys <= np.partition(keys, min(count, len(keys)) - 1)[:count].max())
+    return sorted(near[np.argsort(keys[near], kind="stable")[:count]].tolist())
 
 
 def _listed(mdp: MDP, states: Iterable[int], values: Floats) -> str:

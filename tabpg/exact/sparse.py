@@ -85,7 +85,7 @@ def good_order(matrix: sp.csr_array) -> Integers | None:
     return np.argsort(crude.perm_c)
 
 
-@kernel
+@kernel(_nrt=False)
 def _envelope_work(first: Integers, column: Integers, scratch: Integers) -> float:
     row_starts, column_starts, seen = scratch[0], scratch[1], scratch[2]
     size = len(seen)
@@ -93,7 +93,7 @@ def _envelope_work(first: Integers, column: Integers, scratch: Integers) -> floa
         least = i
         for k in range(np.uint64(first[i]), np.uint64(first[i + 1])):
             j = np.uint32(column[k])
-            least = min(least, j)
+            least = min(least, column[k])
             if seen[j] == 0 and j > i:
                 seen[j] = 1
                 column_starts[i] += 1
@@ -106,7 +106,7 @@ def _envelope_work(first: Integers, column: Integers, scratch: Integers) -> floa
     return work
 
 
-@kernel
+@kernel(_nrt=False)
 def _eliminate_rows(
     rows: tuple[Integers, Integers, Floats, Integers],
     span: tuple[int, int],
@@ -138,7 +138,7 @@ def _eliminate_rows(
                         above += 1
                     else:
                         waiting += 1
-                        _push(heap, waiting, j)
+                        _push(heap, waiting, columns[k])
                 row[j] += amount * weights[k]
             if waiting == 0:
                 break
@@ -158,7 +158,7 @@ def _eliminate_rows(
     return max(budget, 0.0)
 
 
-@kernel
+@kernel(_nrt=False)
 def _push(heap: Integers, place: int, value: int) -> None:
     while place > 1 and heap[place // 2] > value:
         heap[place] = heap[place // 2]
@@ -166,7 +166,7 @@ def _push(heap: Integers, place: int, value: int) -> None:
     heap[place] = value
 
 
-@kernel
+@kernel(_nrt=False)
 def _pop(heap: Integers, count: int) -> int:
     least, value, place = heap[1], heap[count], 1
     while 2 * place < count:

@@ -1,11 +1,11 @@
 """A model as compiled code sees it, and the one-step operations that every objective shares."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tabpg.arrays import Flags, Floats, frozen
+from tabpg.arrays import Flags, Floats, Integers, frozen
 from tabpg.jit import kernel
 from tabpg.models.mdp import MDP
 
@@ -39,9 +39,7 @@ def discount(mdp: MDP) -> float:
 
 
 @kernel(inline="always")
-def row_product(
-    first: NDArray[np.int32], column: NDArray[np.int32], weight: Floats, row: int, x: Floats
-) -> float:
+def row_product(first: Integers, column: Integers, weight: Floats, row: Any, x: Floats) -> float:
     """One row of a sparse matrix times x. Unsigned indices skip the checks for wraparound."""
     total = 0.0
     for k in range(np.uint64(first[row]), np.uint64(first[row + 1])):
@@ -83,7 +81,7 @@ def step_rewards(mdp: MDP, pi: Floats, entropy: float) -> Floats:
     return frozen(rewards)
 
 
-@kernel
+@kernel(_nrt=False)
 def add_surprise(reward: Floats, pi: Floats, entropy: float, out: Floats) -> None:
     for layer in range(pi.shape[0]):
         for s in range(pi.shape[1]):

@@ -25,7 +25,7 @@ def empty_triangle(size: int, capacity: int, lower: bool) -> Triangle:
     return Triangle(first, np.empty(capacity, np.int32), np.empty(capacity), lower)
 
 
-@kernel(fastmath={"contract"})
+@kernel(_nrt=False, fastmath={"contract"})
 def sweep(triangle: Triangle, x: Floats, transposed: bool) -> None:
     """Overwrite x with (I − T)⁻¹ x, or with (I − T)⁻ᵀ x."""
     first, column, weight, lower = triangle

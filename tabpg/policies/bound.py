@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -85,7 +85,7 @@ class BoundPolicy:
         places = mdp.observation.astype(np.intp)[:, None] * width + np.arange(width)
         places = np.arange(count)[:, None, None] * block + places
         pooled = np.bincount(places.ravel(), table.ravel(), count * block)
-        return pooled.reshape(*leading, mdp.n_observations, width)
+        return np.asarray(pooled, float).reshape(*leading, mdp.n_observations, width)
 
     def project(self, credit: Floats) -> Floats:
         """Σ credit · ∇log π, for a credit per (layer, observation, action)."""
@@ -101,7 +101,7 @@ class BoundPolicy:
     def pull_back_stack(self, worth: Floats) -> Floats:
         """(k, d): `pull_back` of k tables at once."""
         pi = self.probabilities
-        worth = np.require(worth, float, "CW").reshape(-1, *pi.shape[1:])
+        worth = np.require(worth, float, ["C", "W"]).reshape(-1, *pi.shape[1:])
         local = np.empty(worth.shape)
         pull_rows(pi, self.slope, self.centre, worth, local)
         return self._lift(local.reshape(-1, pi.size))
@@ -129,8 +129,8 @@ class BoundPolicy:
         It is dense for dense features, and sparse otherwise. An unavailable action's row is 0.
         """
         n_actions = self.mdp.n_actions
-        scale = self.mdp.offered if self.scale is None else self.scale
-        scale = np.broadcast_to(scale, self.centre.shape).reshape(-1, n_actions, 1)
+        factor = self.mdp.offered if self.scale is None else self.scale
+        scale: Any = np.broadcast_to(factor, self.centre.shape).reshape(-1, n_actions, 1)
         centre = self.centre.reshape(-1, 1, n_actions)
         if isinstance(self.features, np.ndarray):
             features = self.features.reshape(len(centre), n_actions, -1)

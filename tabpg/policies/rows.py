@@ -6,7 +6,7 @@ from tabpg.arrays import Flags, Floats
 from tabpg.jit import kernel
 
 
-@kernel
+@kernel(_nrt=False)
 def softmax_rows(logits: Floats, offered: Flags, out: Floats) -> bool:
     """Probabilities over the offered actions, or zeros if none is. False if a logit overflowed."""
     layers, n_rows, n_actions = logits.shape
@@ -27,7 +27,7 @@ def softmax_rows(logits: Floats, offered: Flags, out: Floats) -> bool:
     return check == 0
 
 
-@kernel
+@kernel(_nrt=False)
 def pull_rows(pi: Floats, slope: Floats, centre: Floats, worth: Floats, out: Floats) -> None:
     """Σₐ worth(a) slope(a) (eₐ − centre) in each row. `worth` may stack several tables.
 

@@ -28,6 +28,15 @@ def test_the_corridor_over_a_grid():
     assert result.thetas.shape == thetas.shape and "10,050 points" in repr(result)
 
 
+@pytest.mark.parametrize("options", [{}, {"average": True}])
+def test_an_escape_too_rare_for_a_float_is_not_taken_for_none(options):
+    """The last state is reached for certain, after some 1e500 steps."""
+    moves = {s: [(s + 1, 0.0), (max(s - 1, 0), 0.0)] for s in range(50)}
+    moves[50] = [(50 if options else None, 1.0)] * 2
+    mdp = naive.certain(moves, observation=np.zeros(51), **options)
+    assert_allclose(tabpg.landscape(mdp, None, [[[0, 5]], [[0, 23]]]).J, [1, np.nan])
+
+
 def test_a_large_model_is_solved_point_by_point():
     mdp, policy = naive.random_case("discounted", "gibbs", states=140)
     result = tabpg.landscape(mdp, policy, [policy.theta, 0 * policy.theta])

@@ -55,9 +55,9 @@ def test_the_error_bound_holds_when_iteration_stops_early(kind, monkeypatch):
     chain, right = chain_of(kind, 900, 0.01), np.random.default_rng(0).random(900)
     system, matrix = System(chain, 1.0), np.eye(900) - chain.matrix.toarray()
     values, visits = system.solve_both(right, right)
-    assert 1e-8 < abs(values - np.linalg.solve(matrix, right)).max() <= system.error["solve"]
+    assert 1e-8 < abs(values - np.linalg.solve(matrix, right)).max() <= system.value_error
     missed = abs(visits - np.linalg.solve(matrix.T, right)).sum()
-    assert 1e-8 < missed <= system.error["solve_transposed"]
+    assert 1e-8 < missed <= system.visit_error
 
 
 @pytest.mark.parametrize("kind", KINDS)

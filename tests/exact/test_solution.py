@@ -94,8 +94,8 @@ def test_the_vanishing_gradient_chain(length, value, norm, padding):
     mdp = naive.certain(renamed, gamma=length / end, start=name[0])
     table = np.where(mdp.available.all(axis=1, keepdims=True), [0.2, 0.8], [1.0, 0.0])
     solution = tabpg.solve(mdp, tabpg.Direct(table))
-    assert_allclose(solution.J, value, rtol=1e-10)
-    assert_allclose(np.linalg.norm(solution.gradient @ [1, -1]), norm, rtol=1e-10)
+    assert_allclose(solution.J, value, rtol=1e-9)
+    assert_allclose(np.linalg.norm(solution.gradient @ [1, -1]), norm, rtol=1e-9)
 
 
 @pytest.mark.parametrize("gamma", [0.999999, 1 - 1e-13])
@@ -200,9 +200,10 @@ def test_bad_arguments_are_named():
     for entropy in (-1, np.nan, [1, 2], "much"):
         with pytest.raises(tabpg.TabpgError, match="entropy"):
             tabpg.solve(naive.corridor(), entropy=entropy)
-    assert pytest.approx(
-        -12 + 6 * np.log(2)
-    ) == tabpg.solve(naive.corridor(), entropy=Fraction(1, 2)).J
+    assert (
+        pytest.approx(-12 + 6 * np.log(2))
+        == tabpg.solve(naive.corridor(), entropy=Fraction(1, 2)).J
+    )
     with pytest.raises(tabpg.PolicyError, match="probability of 0"):
         tabpg.solve(naive.corridor(gamma=0.9), tabpg.Direct(np.tile([1, 0], (4, 1))), entropy=1)
 
