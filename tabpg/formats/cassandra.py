@@ -52,6 +52,7 @@ class _Tables:
         self.cells = {
             key: Cells(tuple(items.count for items in axes)) for key, axes in self.axes.items()
         }
+        self.start_states = np.flatnonzero(preamble.start)
         self.last_head: dict[str, int] = {}
 
     def add(self, statement: Statement) -> None:
@@ -146,7 +147,7 @@ class _Tables:
             return
         cells.set(everywhere, 0.0, head)
         if word == "reset" and key == "T":
-            support = np.flatnonzero(self.preamble.start)
+            support = self.start_states
             cells.set_many([*everywhere[:2], support], self.preamble.start[support], position)
         elif word == "identity" and key != "R" and len(index) == 1 and size == cells.shape[1]:
             cells.set_many([index[0], np.arange(size), np.arange(size)], np.ones(size), position)

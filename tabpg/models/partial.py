@@ -16,6 +16,7 @@ from tabpg.models.outcomes import SUM_TOLERANCE, Columns, label
 
 NOTHING_YET = "nothing yet"
 MAX_MEMORY = 32
+_PAIRED = "The partially observed model"
 _SMALLER = "Use fewer states or observations."
 
 
@@ -49,7 +50,7 @@ def pomdp(
     notes = _normalise(table, row, model, names, place)
 
     counts = np.diff(table.indptr)[row]
-    check_expansion("The partially observed model", _SMALLER, outcomes=counts.sum())
+    check_expansion(_PAIRED, _SMALLER, outcomes=_least_outcomes(model, table, row, counts))
     outcome, entry = ranges(table.indptr[row], counts)
     state, action, seen = state[outcome], action[outcome], table.indices[entry]
     joint = _select(model, outcome)
@@ -70,7 +71,7 @@ def pomdp(
 
     first = np.searchsorted(state, np.arange(n_states + 1))
     counts = np.diff(first)[hidden]
-    check_expansion("The partially observed model", _SMALLER, len(hidden), counts.sum())
+    check_expansion(_PAIRED, _SMALLER, len(hidden), counts.sum())
     source, copied = ranges(first[hidden], counts)
     columns = Columns(
         source,
@@ -273,6 +274,17 @@ def _normalise(
         f"Observation probabilities were renormalised in {(gaps > 1e-12).sum():,} rows; the "
         f"largest sum was off by {gaps.max():.2g}."
     ]
+
+
+def _least_outcomes(model: MDP, table: sp.csr_array, row: Integers, counts: Integers) -> float:
+    """A bound on the paired model's size that expands nothing, and needs no rewards."""
+    state, next_state = model.pairs // model.n_actions, model.outcomes.next_state
+    movable = np.bincount(state, state != next_state, model.n_states) > 0
+    used = np.flatnonzero(np.bincount(row, movable[next_state] & ~model.outcomes.terminated))
+    shape = model.n_states, table.shape[0]
+    entering = sp.csr_array((np.ones(len(used)), (used % model.n_states, used)), shape=shape)
+    copies = 1 + np.diff((entering @ table).indptr)
+    return float(copies @ np.bincount(state, counts, model.n_states))
 
 
 def _rewards(reward: Any, shape: tuple[int, ...], indices: tuple[Integers, ...]) -> Floats:

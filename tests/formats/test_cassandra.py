@@ -273,6 +273,7 @@ def test_a_fault_is_named_with_its_line(read, text, message):
         "states: 100000 actions: 2 T: * : * reset",
         "states: 10000 actions: 2 observations: 10000 T: * identity O: * uniform",
         "states: 4000 actions: 1 observations: 2 T: * uniform O: * uniform",
+        "states: 300 actions: 1 observations: 100 T: * uniform O: * uniform",
         "states: 10 actions: 2 observations: 1000 T: * uniform O: * uniform",
     ],
 )
