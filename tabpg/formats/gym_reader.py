@@ -65,7 +65,7 @@ def read_gym(env: Any) -> MDP:
     notes.append(DEFAULT_GAMMA_NOTE)
     start = getattr(base, "initial_state_distrib", None)
     if start is None:
-        notes.append("start is uniform, as the environment has no initial_state_distrib.")
+        notes.append("start is uniform, as there is no initial_state_distrib. Pass the true one.")
     elif np.isnan(floats(start, f"{name}: the start", ModelError, finite=False)).any():
         raise ModelError(f"{name} has no start state. Put an S on its map.")
     kinds = [kind.__name__ for kind in type(base).__mro__]
