@@ -24,9 +24,14 @@ def converter(backend: str) -> Callable[[Any], Any]:
     return module.from_numpy if backend == "torch" else module.asarray
 
 
-def converted(batch: Batch, convert: Callable[[Any], Any]) -> Batch:
-    """A batch whose fields are `batch`'s, each converted on first use."""
-    return Batch(lambda name: convert(batch[name]), batch.gamma, batch.lam)
+def converted(batch: Batch, convert: Callable[[Any], Any], narrow: bool) -> Batch:
+    """A batch whose fields are `batch`'s, converted on first use, and to float32 if `narrow`."""
+
+    def field(name: str) -> Any:
+        array = batch[name]
+        return convert(array.astype("float32") if narrow and array.dtype.kind == "f" else array)
+
+    return Batch(field, batch.gamma, batch.lam)
 
 
 def detached(output: Any) -> Any:

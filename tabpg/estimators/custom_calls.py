@@ -49,6 +49,7 @@ class Caller:
         self.notes = (DISCOUNT_NOTE,) if self.alpha < 1 else ()
         # Whether the weights may have passed through float32, as a framework's do unasked.
         self.single = estimator.backend != "numpy"
+        self._narrow = False  # PyTorch code that can't mix float64 with its own gets float32.
         self._convert, self._padder = converter(estimator.backend), Padder(setting.mdp)
 
     def audit(self, episodes: Episodes) -> None:
@@ -105,7 +106,8 @@ class Caller:
         used = np.flatnonzero(np.diff(bounds))
         lengths, sizes = np.diff(bounds)[used], np.add.reduceat(abs(weights), bounds[used])
         shortest = int(np.where(sizes > 0, lengths, lengths.max() + 1).argmin())
-        heaviest, longest = int(sizes.argmax()), int(lengths.argmax())
+        is_cut = ~self.policy.mdp.stops[episodes.outcomes[bounds[used + 1] - 1]]
+        heaviest, longest = int(sizes.argmax()), int((2 * lengths + is_cut).argmax())
         return used.take([0, shortest, longest, heaviest, heaviest]), used.take([shortest] * 2)
 
     def _agrees(
@@ -203,10 +205,14 @@ class Caller:
 
     def _run(self, batch: Batch) -> Any:
         estimator = self.estimator
-        given = batch if estimator.backend == "numpy" else converted(batch, self._convert)
+        numpy = estimator.backend == "numpy"
+        given = batch if numpy else converted(batch, self._convert, self._narrow)
         try:
             output = detached(estimator.function(given))
         except Exception as cause:
+            if estimator.backend == "torch" and not self._narrow:
+                self._narrow = True
+                return self._run(Batch(batch.source, batch.gamma, batch.lam))
             raise EstimatorError(
                 f"{estimator.function_name} raised {type(cause).__name__}: {cause} (on a "
                 f"{estimator.layout} {estimator.backend} batch of shape {batch.mask.shape})."

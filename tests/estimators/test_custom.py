@@ -276,3 +276,15 @@ def test_a_framework_gets_its_own_arrays(backend):
     assert_same(mdp, None, custom, "actor-critic", atol=1e-5)
     ours, theirs = (tabpg.sample(mdp, None, each, n=5000) for each in (custom, "actor-critic"))
     assert_allclose(ours.mean, theirs.mean, atol=1e-5)
+
+
+@pytest.mark.peers
+def test_pytorch_code_that_needs_single_precision_gets_it():
+    import torch
+
+    def by_matrix(batch):
+        t = torch.arange(batch.rewards.shape[1])
+        return batch.rewards @ torch.tril(batch.gamma ** (t[:, None] - t))
+
+    custom = tabpg.Custom(by_matrix, backend="torch")
+    assert_same(naive.tiny_model(2), None, custom, "reinforce", atol=1e-5)
