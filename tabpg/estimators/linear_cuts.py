@@ -49,7 +49,7 @@ def _fading_steps(loop: Loop) -> int:
     def matters(moments: Floats) -> bool:
         return bool((np.diagonal(moments, axis1=1, axis2=2)[:, :watched] > allowed).any())
 
-    # Entry j carries the rest across 2ʲ steps: (√γ closed) to that power, and the noise that enters.
+    # Entry j spans 2ʲ steps: (√γ closed) to that power, and the noise that enters meanwhile.
     entering = (gamma / (1 - gamma) if gamma < 1 else 0) * loop.shock
     leaps = [(np.sqrt(gamma) * loop.closed[:, 0], entering)]
     while matters(leaps[-1][0] @ rest @ leaps[-1][0].mT + leaps[-1][1]):

@@ -134,7 +134,7 @@ class LinearRule:
             )
 
     def mean(self) -> Floats:
-        """Σ αᵗ E[ψ (r − z′ᵀ ahead z′)], where `ahead` is what Aₜ expects the later steps to cost."""
+        """Σ αᵗ E[ψ (r − z′ᵀ ahead z′)], where `ahead` is what Aₜ expects later steps to cost."""
         loop, steps, form = self.loop, self.steps, self.weighing.form
         gamma = self.policy.mdp.gamma
         alpha = gamma if form == Form.TOTAL else self.weighing.alpha * self.survival
@@ -235,7 +235,7 @@ def _state_forms(loop: Loop, given: Any, what: str) -> Floats:
     if given.shape not in (*squares, *((horizon, *square) for square in squares)):
         raise EstimatorError(
             f"{what} has shape {given.shape}. This model needs a number, a solution's V, or a "
-            f"matrix: ({n}, {n}) for a quadratic form in x, or ({n + 1}, {n + 1}) for one in (x, 1)."
+            f"matrix: ({n}, {n}) for a form in x, or ({n + 1}, {n + 1}) for one in (x, 1)."
         )
     missing = (0, n + 1 - given.shape[-1])
     forms = np.pad(given.reshape(-1, *given.shape[-2:]), [(0, 0), missing, missing])

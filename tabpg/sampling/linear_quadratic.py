@@ -15,7 +15,6 @@ from tabpg.jit import kernel
 from tabpg.sampling.accumulate import Sums, add_rows
 from tabpg.sampling.jobs import Job
 from tabpg.sampling.linear_quadratic_walk import (
-    LANES,
     LinearWalker,
     combine,
     evaluate,
@@ -24,8 +23,10 @@ from tabpg.sampling.linear_quadratic_walk import (
     make_linear_walker,
     new_controls,
     new_frames,
+    new_rows,
     set_controls,
     square_root,
+    triangular,
     walk_frames,
 )
 from tabpg.sampling.streams import child_key, draw, uniform
@@ -43,8 +44,8 @@ class LinearTables(NamedTuple):
     rewards: Floats
     values: Floats
     last_values: Floats
-    score: Floats  # (m, width): ∇ log density by the mean action, but for a Gaussian's 1/std.
-    reward_slope: Floats  # (m, width): ∇ₐ r, which only a deterministic policy's estimate needs.
+    noise_score: Floats  # (m, width): ∇ₐ log p(s′|s,a), for a deterministic policy.
+    reward_slope: Floats  # (m, width): ∇ₐ r, likewise.
 
 
 def lq_job(setting: LinearSetting, estimator: Estimator) -> Job:
@@ -59,8 +60,8 @@ def lq_job(setting: LinearSetting, estimator: Estimator) -> Job:
         return steps
 
     steps = min(tables.cut, 1 / (1 - rule.survival) if rule.survival < 1 else math.inf)
-    # Counted low, so that a call has enough episodes to fill its lanes several times.
-    cost = steps * (1 + walker.dynamics.size / LANES) / 4 + policy.size
+    # Counted low, so that a call has enough episodes to fill its lanes.
+    cost = steps * (0.5 + walker.dynamics.size / 64) + policy.size
     return Job(add, policy.size, np.asarray, steps, cost, notes=rule.notes)
 
 
@@ -73,12 +74,10 @@ def linear_tables(rule: LinearRule, walker: LinearWalker) -> LinearTables:
         if forms is None:
             return frozen(np.empty((0, 0, 0)))
         order = np.r_[:n, -1, n : forms.shape[-1] - 1]
-        return frozen(forms[:, order][:, :, order])
+        return frozen(triangular(forms[:, order][:, :, order]))
 
     score, slope = np.zeros((2, m, walker.dynamics.shape[1]))
-    if rule.policy.stds:
-        score[:, drawn : drawn + m] = np.eye(m)
-    else:
+    if not rule.policy.stds:
         score[:, drawn:] = np.linalg.solve(square_root(lq.noise), lq.B).T
         slope[:, n + 1 : drawn] = -2 * lq.R
     form, *numbers = rule.weighing
@@ -99,7 +98,7 @@ def linear_tables(rule: LinearRule, walker: LinearWalker) -> LinearTables:
 def lq_estimates(
     walker: LinearWalker, tables: LinearTables, theta: Floats, key: uint64, first: int, rows: Floats
 ) -> int:
-    """Write an estimate into each row, for episodes `first` on. Returns the steps that they took."""
+    """Write an estimate into each row, for episodes `first` on. Returns their steps."""
     count, width = len(rows), walker.dynamics.shape[1]
     if not count:
         return 0
@@ -111,7 +110,7 @@ def lq_estimates(
     for lane in range(lanes):
         set_controls(walker, theta, controls, lane)
     keys, offsets = np.empty(lanes, uint64), np.zeros(lanes + 1, np.int64)
-    by_lane, flat = np.empty((room, lanes)), np.empty((4, room * lanes))
+    by_lane, flat = new_rows(room, lanes), np.empty((4, room * lanes))
     weights, last_values, total = flat[2], flat[3], 0
     for done in range(0, count, lanes):
         episodes = order[done : done + lanes]
@@ -169,7 +168,7 @@ def _longest_first(lengths: Integers) -> Integers:
 def _end_to_end(
     forms: Floats, frames: Floats, width: int, offsets: Integers, by_lane: Floats, out: Floats
 ) -> Floats:
-    """A form's value at every step, laid out as `weigh` takes it; or nothing if there is no form."""
+    """A form's value at every step, laid out as `weigh` takes it; or nothing, for no form."""
     if not len(forms):
         return out[:0]
     lanes = len(offsets) - 1
@@ -204,20 +203,21 @@ def _project(
     """Stage 3: sum each action's credit times (x, 1), and take that to the parameters."""
     (n, width), m, lanes = walker.dynamics.shape, walker.actions, len(episodes)
     sums = np.zeros((walker.layers * m, n + 1, lanes))
-    spreads, scores, credits = np.zeros((m, lanes)), np.empty((m, lanes)), np.zeros((m, lanes))
+    spreads, scores, credits = np.zeros((m, lanes)), new_rows(m, lanes), new_rows(m, lanes)
     zero, live, discount = np.int64(0), lanes, 1.0
     for t in range(offsets[1]):
         while offsets[live] - offsets[live - 1] <= t:
             live -= 1
         here = t * width
-        combine(tables.score, frames, here, live, scores, zero)
         if not walker.stds:
+            combine(tables.noise_score, frames, here, live, scores, zero)
             combine(tables.reward_slope, frames, here, live, credits, zero)
         for action in range(m):
             if walker.stds:
                 for lane in range(live):
-                    credits[action, lane] = credit = weights[t, lane] * scores[action, lane]
-                    spreads[action, lane] += credit * scores[action, lane] - weights[t, lane]
+                    weight, explored = weights[t, lane], frames[here + n + 1 + m + action, lane]
+                    credits[action, lane] = weight * explored
+                    spreads[action, lane] += weight * (explored * explored - 1.0)
             else:
                 for lane in range(live):
                     credit = weights[t, lane] * scores[action, lane]

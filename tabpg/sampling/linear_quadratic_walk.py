@@ -15,7 +15,7 @@ from tabpg.jit import kernel
 from tabpg.policies.linear import BoundLinear
 from tabpg.sampling.normals import fill_normals
 
-LANES = 64
+LANES = 128
 # Lanes are given up where their frames or controls would hold more numbers than this.
 MOST_ENTRIES = 4_000_000
 # Of an episode key's draws, number 0 is kept for the episode's length.
@@ -29,7 +29,7 @@ class LinearWalker(NamedTuple):
 
     start: Floats  # (n, n): the first state, from standard normals.
     dynamics: Floats  # (n, width): the next state.
-    reward: Floats  # (1, n + 1 + m, n + 1 + m): a quadratic form.
+    reward: Floats  # (1, n + 1 + m, n + 1 + m): a `triangular` quadratic form.
     features: Floats  # (f, n + 1)
     actions: int
     layers: int
@@ -45,9 +45,14 @@ def make_linear_walker(policy: BoundLinear) -> LinearWalker:
     dynamics = np.hstack([lq.A, np.zeros((n, 1)), lq.B, unused, noise[:, noise.any(axis=0)]])
     reward = np.zeros((1, n + 1 + m, n + 1 + m))
     reward[0, :n, :n], reward[0, n + 1 :, n + 1 :] = -lq.Q, -lq.R
-    tables = map(frozen, (square_root(lq.start), dynamics, reward, policy.features))
+    tables = map(frozen, (square_root(lq.start), dynamics, triangular(reward), policy.features))
     start, dynamics, reward, features = tables
     return LinearWalker(start, dynamics, reward, features, m, policy.layers, policy.stds, lq.gamma)
+
+
+def triangular(forms: Floats) -> Floats:
+    """The same symmetric quadratic forms with half the terms, as `evaluate` takes them."""
+    return np.tril(forms) + np.tril(forms, -1)
 
 
 def square_root(covariance: Floats) -> Floats:
@@ -65,7 +70,7 @@ def lq_returns(policy: BoundLinear, thetas: Floats, keys: Keys, steps: int) -> F
     often, or from a kernel, make the walker once and use `walk_returns`.
     """
     thetas, keys = np.array(thetas, float, order="C"), np.array(keys, uint64)
-    returns = np.empty(len(keys))
+    returns, steps = np.empty(len(keys)), min(steps, policy.mdp.horizon or steps)
     walk_returns(
         make_linear_walker(policy), thetas.reshape(len(keys), policy.size), keys, steps, returns
     )
@@ -97,7 +102,7 @@ def walk_returns(
             discount *= walker.gamma
 
 
-@kernel
+@kernel(_nrt=False)
 def walk_frames(
     walker: LinearWalker, controls: Floats, keys: Keys, steps: int, frames: Floats
 ) -> None:
@@ -116,9 +121,18 @@ def lanes_for(walker: LinearWalker, episodes: int, steps: int) -> int:
 
 
 @kernel
+def new_rows(count: int, lanes: int) -> Floats:
+    """Rows that begin on cache lines, and an odd number apart so as to share no cache set."""
+    stride = ((lanes + 7) // 8 | 1) * 8
+    memory = np.empty(count * stride + 8)
+    skip = -np.int64(memory.ctypes.data) // 8 % 8
+    return memory[skip : skip + count * stride].reshape((count, stride))
+
+
+@kernel
 def new_frames(walker: LinearWalker, steps: int, lanes: int) -> Floats:
     n, width = walker.dynamics.shape
-    frames = np.empty(((steps + 1) * width, lanes))
+    frames = new_rows((steps + 1) * width, lanes)
     for t in range(steps + 1):
         for lane in range(lanes):
             frames[t * width + n, lane] = 1.0
@@ -131,7 +145,7 @@ def new_controls(walker: LinearWalker, lanes: int) -> Floats:
     return np.empty((walker.layers * walker.actions, len(walker.start) + 2, lanes))
 
 
-@kernel
+@kernel(_nrt=False)
 def set_controls(walker: LinearWalker, theta: Floats, controls: Floats, lane: int) -> None:
     count, columns = walker.features.shape
     for row in range(len(controls)):
@@ -140,11 +154,11 @@ def set_controls(walker: LinearWalker, theta: Floats, controls: Floats, lane: in
             for feature in range(count):
                 total -= theta[row * count + feature] * walker.features[feature, column]
             controls[row, column, lane] = total
-        if walker.stds:
-            controls[row, columns, lane] = theta[len(controls) * count + row % walker.stds]
+        std = theta[len(controls) * count + row % walker.stds] if walker.stds else 0.0
+        controls[row, columns, lane] = std
 
 
-@kernel
+@kernel(_nrt=False)
 def begin(walker: LinearWalker, keys: Keys, frames: Floats) -> None:
     """Draw the first state. The second frame is free, so the normals are kept there meanwhile."""
     n, width = walker.dynamics.shape
@@ -155,7 +169,7 @@ def begin(walker: LinearWalker, keys: Keys, frames: Floats) -> None:
     combine(walker.start, frames, width, len(keys), frames, np.int64(0))
 
 
-@kernel(fastmath={"contract"})
+@kernel(fastmath={"contract"}, _nrt=False)
 def advance(
     walker: LinearWalker, controls: Floats, keys: Keys, t: int, frames: Floats, here: int, to: int
 ) -> None:
@@ -168,38 +182,57 @@ def advance(
             fill_normals(keys, position, frames, here + row, to + row)
     for action in range(m):
         own, u = min(t, walker.layers - 1) * m + action, here + n + 1 + action
+        explored = u + m if walker.stds else here + n
         for lane in range(lanes):
-            frames[u, lane] = controls[own, n, lane]
-        for column in range(n):
+            offset = controls[own, n, lane] + controls[own, n + 1, lane] * frames[explored, lane]
+            frames[u, lane] = offset + controls[own, 0, lane] * frames[here, lane]
+        for column in range(1, n):
             for lane in range(lanes):
                 frames[u, lane] += controls[own, column, lane] * frames[here + column, lane]
-        for lane in range(lanes if walker.stds else 0):
-            frames[u, lane] += controls[own, n + 1, lane] * frames[u + m, lane]
     combine(walker.dynamics, frames, here, lanes, frames, to)
 
 
-@kernel(fastmath={"contract"})
+@kernel(fastmath={"contract"}, _nrt=False)
 def combine(matrix: Floats, frames: Floats, here: int, lanes: int, out: Floats, to: int) -> None:
     """matrix @ the rows from `here` on, into the rows of `out` from `to` on."""
-    for i in range(matrix.shape[0]):
-        for lane in range(lanes):
-            out[to + i, lane] = 0.0
-        for j in range(matrix.shape[1]):
-            factor = matrix[i, j]
-            for lane in range(lanes if factor else 0):
-                out[to + i, lane] += factor * frames[here + j, lane]
+    for i in range(len(matrix)):
+        for j in range(0, matrix.shape[1], 4):
+            a, b, c, d = factors = _four(matrix[i], j, matrix.shape[1])
+            for lane in range(lanes if a or b or c or d or not j else 0):
+                term = _dot(factors, frames, here + j, here + matrix.shape[1] - 1, lane)
+                out[to + i, lane] = term + out[to + i, lane] if j else term
 
 
-@kernel(fastmath={"contract"})
+@kernel(fastmath={"contract"}, _nrt=False)
 def evaluate(
     forms: Floats, t: int, frames: Floats, here: int, lanes: int, out: Floats, to: int
 ) -> None:
-    """Step t's symmetric quadratic form of the rows from `here` on, into row `to` of `out`."""
-    layer = min(t, len(forms) - 1)
-    for lane in range(lanes):
-        out[to, lane] = 0.0
-    for i in range(forms.shape[1]):
-        for j in range(i + 1):
-            factor = forms[layer, i, j] * (1.0 if i == j else 2.0)
-            for lane in range(lanes if factor else 0):
-                out[to, lane] += factor * frames[here + i, lane] * frames[here + j, lane]
+    """Step t's lower-triangular form of the rows from `here` on, into row `to` of `out`."""
+    form = forms[min(t, len(forms) - 1)]
+    for i in range(len(form)):
+        for j in range(0, i + 1, 4):
+            a, b, c, d = factors = _four(form[i], j, i + 1)
+            for lane in range(lanes if a or b or c or d or not i else 0):
+                term = frames[here + i, lane] * _dot(factors, frames, here + j, here + i, lane)
+                out[to, lane] = term + out[to, lane] if i else term
+
+
+@kernel(inline="always")
+def _four(row: Floats, j: int, end: int) -> tuple[float, float, float, float]:
+    """Entries j to j + 3, or 0 from `end` on. Four terms a pass pay for setting the loop up."""
+    return (
+        row[j],
+        row[j + 1] if j + 1 < end else 0.0,
+        row[j + 2] if j + 2 < end else 0.0,
+        row[j + 3] if j + 3 < end else 0.0,
+    )
+
+
+@kernel(inline="always")
+def _dot(factors: tuple[float, ...], frames: Floats, row: int, last: int, lane: int) -> float:
+    return (
+        factors[0] * frames[row, lane]
+        + factors[1] * frames[min(row + 1, last), lane]
+        + factors[2] * frames[min(row + 2, last), lane]
+        + factors[3] * frames[min(row + 3, last), lane]
+    )

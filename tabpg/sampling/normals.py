@@ -22,7 +22,7 @@ _ONE, _ROOT_HALF = np.array([1, math.sqrt(0.5)]).view(uint64)
 _MANTISSA = uint64(2**52 - 1)
 
 
-@kernel(fastmath={"contract"})
+@kernel(fastmath={"contract"}, _nrt=False)
 def fill_normals(keys: NDArray[uint64], position: int, out: Floats, row: int, other: int) -> None:
     """Fill two rows of `out`, with a column per key, from draws `position` and `position + 1`."""
     for lane in range(len(keys)):
