@@ -11,6 +11,7 @@ from tabpg.errors import ConvergenceError
 from tabpg.exact.chain import Chain, induced_chain, leaving
 from tabpg.exact.evaluation import Evaluation
 from tabpg.exact.linear import System
+from tabpg.exact.shaping import LONG_EPISODE
 from tabpg.exact.small import RARE_ANCHOR
 from tabpg.exact.tables import action_values, ahead, arrivals
 from tabpg.policies.bound import BoundPolicy
@@ -100,8 +101,18 @@ class Average(Evaluation):
         self.V = run.deviation(rewards, self.gain)
         self._law, self._visits = (np.maximum(x, 0) for x in run.settle(mdp.live_start))
         self.J = float(mdp.start @ self.gain)
-        self._gain_advantage = ahead(mdp, self.gain) - self.gain[:, None]
+        slow = abs(self.V).max() > LONG_EPISODE * abs(rewards).max()
+        excess = self.rewards - self.gain[:, None]
+        self.advantage = (
+            self.shaped(excess, self.V, run.system if slow else None)[0] * mdp.available
+        )
+        self._gain_advantage = np.zeros(mdp.available.shape)
+        if self._visits.any():
+            system = run.system if self._visits.sum() > LONG_EPISODE else None
+            self._gain_advantage = self.shaped(np.zeros(self.pi.shape), self.gain, system)[0]
         self.worth = self.visited_worth + self._visits[:, None] * self._gain_advantage
+        stakes = self._law * abs(self.V) + self._visits * abs(self.gain)
+        self.require_sharp(self.worth, self._law, stakes)
         if run.count + mdp.stops.any() > 1 and self.untaken.any():
             escapes = (leaving(mdp, chain.classes) & self.untaken).any(axis=1)
             self.mark_jumps(escapes & (self._law > 0))

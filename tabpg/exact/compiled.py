@@ -88,7 +88,7 @@ def workspace(policy: BoundPolicy) -> Workspace:
         slope, centre = policy.slope.copy(), policy.centre.copy()
     tabular = probabilities, by_state, rewards, worth, pooled, local, slope, centre
     timed = empty_values(mdp), np.zeros((3, mdp.n_states)), np.empty((2, size, mdp.horizon or 0))
-    return Workspace(*tabular, *timed, small.dense_work(size))
+    return Workspace(*tabular, *timed, small.dense_work(size, mdp.n_actions))
 
 
 @kernel(_nrt=False)
@@ -103,9 +103,8 @@ def evaluate(problem: Problem, theta: Floats, work: Workspace, gradient: Floats)
 
     Afterwards `work.probabilities` holds the policy. Without a horizon a call takes about S³/3
     operations, so above `linear.ALWAYS_DENSE` states `solve` is faster. The result is nan, and so
-    is the gradient, where J overflows or may not exist, as when γ = 1 and episodes may not
-    end. `solve` then gives the answer or the reason.
-    `solve` runs the same kernels on probabilities that it already has.
+    is the gradient, where J overflows or may not exist, as when γ = 1 and episodes may not end.
+    `solve` then gives the answer or the reason.
     """
     model, form, entropy = problem
     pi, worth = work.by_state, work.worth[: len(work.worth) if len(gradient) else 0]

@@ -11,37 +11,38 @@ from tabpg.exact import small
 from tabpg.exact.chain import Chain, induced_chain
 from tabpg.exact.evaluation import Evaluation
 from tabpg.exact.linear import ALWAYS_DENSE, System
+from tabpg.exact.shaping import LONG_EPISODE, RESOLUTION
 from tabpg.exact.tables import ahead, arrivals, paying, tables
 from tabpg.jit import kernel
 from tabpg.policies.bound import BoundPolicy
 
-# An iterated solve is done again by elimination if it vouches for less of J or the gradient.
-RESOLUTION = 1e-6
-
 
 class Discounted(Evaluation):
-    """With γ = 1 a closed class that pays nothing has V = 0, and one that pays has no V."""
+    """With γ = 1 a closed class that pays nothing has V = 0, and one that pays has no V.
+
+    A small model goes to one kernel first. An iteration in doubt gives way to elimination.
+    """
 
     def __init__(self, policy: BoundPolicy, entropy: float) -> None:
         super().__init__(policy, entropy)
         if self.mdp.n_states <= ALWAYS_DENSE and self._solve_small():
             return
-        self.V, self.rho, Q, doubt = self._solve()
+        self.V, self.rho, advantage, doubt = self._solve()
         if doubt and self._system.sharpen():
-            self.V, self.rho, Q, doubt = self._solve()
+            self.V, self.rho, advantage, doubt = self._solve()
         if doubt:
             self.notes += (
                 f"J or the gradient is so near 0 that it is known only to ±{doubt:.1g}.",
             )
         self.J = float(np.einsum("s,s", self.mdp.start, self.V))
-        self.worth = self.rho[:, None] * Q
+        self.worth = self.rho[:, None] * advantage
         if self._endless is not None:
-            self._mark_endless(Q[0], *self._endless)
+            self._mark_endless(advantage[0], *self._endless)
         # Only the Hessian needs these again, and they outweigh all the results.
         del self._chain, self._system
 
     def _solve_small(self) -> bool:
-        work = small.dense_work(self.mdp.n_states)
+        work = small.dense_work(*self.pi.shape[1:])
         self.worth = np.empty(self.pi.shape)
         self.J, closed = small.discounted(tables(self.mdp), self.pi, self.rewards, work, self.worth)
         self.V, self.rho = work.vectors[0], work.vectors[1]
@@ -82,7 +83,7 @@ class Discounted(Evaluation):
         return System(chain, self.mdp.gamma)
 
     def _solve(self) -> tuple[Floats, Floats, Floats, float]:
-        """V, rho, Q with its bonus up to a constant in each state, and any doubt about them.
+        """V, rho, the (1, S, A) advantage, and any doubt about them.
 
         The doubt is the error that iteration may have left in the gradient or in J, if that is too
         large a part of either, and otherwise 0.
@@ -90,25 +91,24 @@ class Discounted(Evaluation):
         mdp, system, rewards = self.mdp, self._system, self.mean_rewards() * self._counted
         V, rho = system.solve_both(rewards, mdp.live_start)
         rho, in_V = np.maximum(rho, 0) * self._counted, system.value_error
-        rest, level, errors = V, 0.0, np.full(len(V), in_V)
-        if rho.sum() > small.LONG_EPISODE:
-            level = float(V[rho.argmax()])
-            rest = system.solve(rewards - level * system.leak)
-            errors[abs(rest) < abs(V) / 2] = system.value_error
-        Q = np.empty(self.pi.shape)
-        small.look_ahead(tables(mdp), self.rewards, V, rest, level, np.ones(len(V)), Q)
+        long = rho.sum() > LONG_EPISODE
+        advantage = self.shaped(self.rewards, V, system if long else None, self._counted)
+        if long:
+            self.require_sharp(rho[:, None] * advantage, rho, rho * abs(V))
         if not in_V:
-            return V, rho, Q, 0.0
+            return V, rho, advantage, 0.0
         slope = self.pi[0] if self.policy.is_softmax else frozen(mdp.available)
-        size, error = _gradient_error(slope, Q[0], rho, errors, system.visit_error)
+        size, error = _gradient_error(
+            slope, advantage[0], rho, system.value_error, system.visit_error
+        )
         if error > RESOLUTION * size:
-            return V, rho, Q, error
-        return V, rho, Q, in_V * (in_V > RESOLUTION * np.einsum("s,s", mdp.start, abs(V)))
+            return V, rho, advantage, error
+        return V, rho, advantage, in_V * (in_V > RESOLUTION * np.einsum("s,s", mdp.start, abs(V)))
 
-    def _mark_endless(self, Q: Floats, closed: Flags, undefined: Flags) -> None:
+    def _mark_endless(self, advantage: Floats, closed: Flags, undefined: Flags) -> None:
         reached = self._chain.reached(self.mdp.start > 0)
         risky = ahead(self.mdp, undefined.astype(float)) > 0
-        tempting = closed[:, None] & (Q != 0)
+        tempting = closed[:, None] & (advantage != 0)
         self.mark_jumps(reached & ((risky | tempting) & self.untaken).any(axis=1))
         self.V[undefined], self.rho[closed & reached] = np.nan, np.inf
         if undefined.any():
@@ -121,8 +121,8 @@ class Discounted(Evaluation):
 
     @cached_property
     def _solved(self) -> tuple[Floats, Floats]:
-        _, rho, Q, _ = self._solve()
-        return rho, self.policy.centred(Q, self.pi)[0]
+        _, rho, advantage, _ = self._solve()
+        return rho, advantage[0]
 
     def worth_change(self, change: Floats) -> Floats:
         mdp, system, (rho, advantage) = self.mdp, self._system, self._solved
@@ -135,7 +135,7 @@ class Discounted(Evaluation):
 
 @kernel(_nrt=False)
 def _gradient_error(
-    slope: Floats, Q: Floats, rho: Floats, in_V: Floats, in_rho: float
+    slope: Floats, Q: Floats, rho: Floats, in_V: float, in_rho: float
 ) -> tuple[float, float]:
     """The summed size of the gradient's terms, and a bound on their summed error."""
     size = error = widest = 0.0
@@ -148,5 +148,5 @@ def _gradient_error(
         for a in range(Q.shape[1]):
             spread += slope[s, a] * abs(Q[s, a] - level)
         size, widest = size + rho[s] * spread, max(widest, spread)
-        error += 2 * in_V[s] * rho[s] * others
+        error += 2 * in_V * rho[s] * others
     return size, error + in_rho * widest

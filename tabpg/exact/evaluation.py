@@ -4,9 +4,11 @@ from functools import cached_property
 
 import numpy as np
 
-from tabpg.arrays import Flags, Floats
-from tabpg.errors import PolicyError
-from tabpg.exact.tables import action_values, step_rewards
+from tabpg.arrays import Flags, Floats, frozen
+from tabpg.errors import ConvergenceError, PolicyError
+from tabpg.exact.linear import System
+from tabpg.exact.shaping import is_blurred, shape
+from tabpg.exact.tables import action_values, step_rewards, tables
 from tabpg.policies.bound import BoundPolicy
 
 
@@ -68,6 +70,24 @@ class Evaluation:
     def mean_rewards(self) -> Floats:
         """(S,): the mean reward of a step of a stationary policy."""
         return np.einsum("sa,sa->s", self.pi[0], self.rewards[0])
+
+    def shaped(
+        self, rewards: Floats, V: Floats, system: System | None, counted: Flags | bool = True
+    ) -> Floats:
+        """(1, S, A): rewards + γPV − V. With the `system` that gave V, to twice the digits."""
+        model, table = tables(self.mdp), np.empty(self.pi.shape)
+        shape(model, V, frozen(rewards), table)
+        if system:
+            rest = system.solve(np.einsum("sa,sa->s", self.pi[0], table[0]) * counted)
+            shape(model, rest, table, table)
+        return table
+
+    def require_sharp(self, worth: Floats, rho: Floats, stakes: Floats) -> None:
+        if is_blurred(self.pi, self.rewards, worth, rho, stakes):
+            raise ConvergenceError(
+                "Some states are left so rarely that rounding swamps the gradient. Lower gamma, "
+                "set a horizon, or make the policy less certain."
+            )
 
     def mark_jumps(self, states: Flags) -> None:
         """Deal with `states` in which J would jump if an action of probability 0 had any chance.

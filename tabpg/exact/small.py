@@ -10,11 +10,10 @@ import numpy as np
 
 from tabpg.arrays import Flags, Floats
 from tabpg.exact.dense import factor, substitute
+from tabpg.exact.shaping import LONG_EPISODE, is_blurred, shape
 from tabpg.exact.tables import Tables, row_product
 from tabpg.jit import kernel
 
-# Over this many steps V dwarfs its own differences, so they are solved for separately.
-LONG_EPISODE = 1e4
 # An anchor is moved if another state of its class is visited this many times as often.
 RARE_ANCHOR = 100.0
 
@@ -23,12 +22,12 @@ class DenseWork(NamedTuple):
     matrix: Floats
     vectors: Floats
     pinned: Flags
+    table: Floats
 
 
-def dense_work(n_states: int) -> DenseWork:
-    return DenseWork(
-        np.empty((n_states, n_states)), np.empty((7, n_states)), np.empty(n_states, bool)
-    )
+def dense_work(size: int, n_actions: int) -> DenseWork:
+    flags, table = np.empty(size, bool), np.empty((1, size, n_actions))
+    return DenseWork(np.empty((size, size)), np.empty((7, size)), flags, table)
 
 
 @kernel(_nrt=False)
@@ -77,25 +76,14 @@ def _can_leave(model: Tables, members: Floats, s: int) -> bool:
 
 
 @kernel(_nrt=False)
-def look_ahead(
-    model: Tables, rewards: Floats, V: Floats, rest: Floats, level: float, rho: Floats, out: Floats
-) -> float:
-    """Fill `out` with rho·Q, up to a constant in each state, and return its sum.
-
-    `rest` is V − level, solved for in its own right. It stands in for V wherever it is smaller.
-    """
-    _, n_states, n_actions = out.shape
-    total = 0.0
-    for s in range(n_states):
-        near = level != 0 and abs(rest[s]) < abs(V[s]) / 2
-        values, shift = rest if near else V, level if near else 0.0
-        for a in range(n_actions):
-            pair = s * n_actions + a
-            later = row_product(model.first, model.next_state, model.probability, pair, values)
-            lost = shift * (1 - model.gamma + model.gamma * model.stop[s, a])
-            out[0, s, a] = rho[s] * (rewards[0, s, a] - lost + model.gamma * later)
-            total += out[0, s, a]
-    return total
+def _reshape(model: Tables, pi: Floats, factors: Floats, spare: Floats, table: Floats) -> None:
+    """The second round of `shaping`."""
+    for s in range(len(spare)):
+        spare[s] = 0.0
+        for a in range(pi.shape[2]):
+            spare[s] += pi[0, s, a] * table[0, s, a]
+    substitute(factors, spare, False)
+    shape(model, spare, table, table)
 
 
 @kernel(_nrt=False)
@@ -103,7 +91,7 @@ def discounted(
     model: Tables, pi: Floats, rewards: Floats, work: DenseWork, worth: Floats
 ) -> tuple[float, int]:
     """J, or nan, and the number of closed classes. Leaves V and rho in `work.vectors[:2]`."""
-    matrix, vectors, pinned = work
+    matrix, vectors, pinned, _ = work
     V, rho, leak, mean, rest = vectors[0], vectors[1], vectors[2], vectors[3], vectors[4]
     _induce(model, pi, rewards, matrix, leak, mean)
     for s in range(len(V)):
@@ -112,22 +100,22 @@ def discounted(
     substitute(matrix, V, False)
     if closed or len(worth):
         substitute(matrix, rho, True)
-    J = length = level = peak = 0.0
+    J = length = 0.0
     for s in range(len(V)):
         J, length = J + model.start[s] * V[s], length + rho[s]
-        if rho[s] > peak:
-            peak, level = rho[s], V[s]
-    for s in range(len(V) if closed else 0):
-        if rho[s] > 0 and (pinned[s] or _has_untaken(model, pi, s)):
+        if closed and rho[s] > 0 and (pinned[s] or _has_untaken(model, pi, s)):
             J = np.nan
-    if closed or length <= LONG_EPISODE:
-        level = 0.0
-    else:
+    if len(worth):
+        shape(model, V, rewards, worth)
+        if length > LONG_EPISODE:
+            _reshape(model, pi, matrix, rest, worth)
         for s in range(len(V)):
-            rest[s] = mean[s] - level * leak[s]
-        substitute(matrix, rest, False)
-    check = look_ahead(model, rewards, V, rest, level, rho, worth) if len(worth) else 0.0
-    return J if abs(J + check) < np.inf else np.nan, closed
+            rest[s] = rho[s] * abs(V[s])
+            for a in range(pi.shape[2]):
+                worth[0, s, a] *= rho[s]
+        if length > LONG_EPISODE and is_blurred(pi, rewards, worth, rho, rest):
+            J = np.nan
+    return J if abs(J) + length < np.inf else np.nan, closed
 
 
 @kernel(_nrt=False)
@@ -136,7 +124,7 @@ def average(
 ) -> tuple[float, int]:
     """J, or nan, and the number of closed classes. The method is that of `average.LongRun`."""
     _, n_states, n_actions = pi.shape
-    matrix, vectors, pinned = work
+    matrix, vectors, pinned, choice = work
     V, law, leak, mean = vectors[0], vectors[1], vectors[2], vectors[3]
     gain, visits, row = vectors[4], vectors[5], vectors[6]
     _induce(model, pi, rewards, matrix, leak, mean)
@@ -180,17 +168,19 @@ def average(
     for s in range(n_states):
         V[s] = mean[s] - gain[s]
     substitute(matrix, V, False)
-    check = J
     for s in range(n_states):
         for a in range(n_actions):
-            pair = s * n_actions + a
-            later = row_product(model.first, model.next_state, model.probability, pair, V)
-            worth[0, s, a] = law[s] * (rewards[0, s, a] + later)
-            if visits[s] > 0:
-                fate = row_product(model.first, model.next_state, model.probability, pair, gain)
-                worth[0, s, a] += visits[s] * (fate - gain[s])
-            check += worth[0, s, a]
-    return J if abs(check) < np.inf else np.nan, closed
+            worth[0, s, a], choice[0, s, a] = rewards[0, s, a] - gain[s], 0.0
+    shape(model, V, worth, worth)
+    _reshape(model, pi, matrix, row, worth)
+    if fates > 1:
+        shape(model, gain, choice, choice)
+        _reshape(model, pi, matrix, row, choice)
+    for s in range(n_states):
+        row[s] = law[s] * abs(V[s]) + (visits[s] * abs(gain[s]) if fates > 1 else 0.0)
+        for a in range(n_actions):
+            worth[0, s, a] = law[s] * worth[0, s, a] + visits[s] * choice[0, s, a]
+    return np.nan if is_blurred(pi, rewards, worth, law, row) else J, closed
 
 
 @kernel(_nrt=False, fastmath={"reassoc", "contract"})
@@ -207,7 +197,7 @@ def finite(
 
     V is (H + 1, S) with a last row of zeros. `history` is (2, S, H): room for γᵗpₜ and Vₜ₊₁.
     """
-    matrix, vectors, _ = work
+    matrix, vectors, _, _ = work
     size, n_actions = len(matrix), pi.shape[2]
     now, after, rho, mean = vectors[0], vectors[1], vectors[2], vectors[3]
     _induce(model, pi, rewards, matrix, after, mean)

@@ -34,7 +34,7 @@ def test_an_escape_too_rare_for_a_float_is_not_taken_for_none(options):
     moves = {s: [(s + 1, 0.0), (max(s - 1, 0), 0.0)] for s in range(50)}
     moves[50] = [(50 if options else None, 1.0)] * 2
     mdp = naive.certain(moves, observation=np.zeros(51), **options)
-    assert_allclose(tabpg.landscape(mdp, None, [[[0, 5]], [[0, 23]]]).J, [1, np.nan])
+    assert_allclose(tabpg.landscape(mdp, None, [[[0, 0.5]], [[0, 23]]]).J, [1, np.nan])
 
 
 def test_a_large_model_is_solved_point_by_point():

@@ -108,6 +108,26 @@ def test_the_gradient_tends_to_that_of_the_gain(gamma, states):
     assert_allclose((1 - gamma) * near.gradient, limit.gradient, atol=20 * (1 - gamma) + 1e-11)
 
 
+@pytest.mark.parametrize("average", [False, True])
+@pytest.mark.parametrize("rare", [1e-9, 1e-18, 1e-40])
+def test_two_groups_of_states_that_are_rarely_left(average, rare):
+    """Within a group the gradient is that of its own gain, however far apart their values are."""
+    rows, rng = [], np.random.default_rng(0)
+    rewards, theta = rng.normal([[0], [0], [5], [5]], size=(4, 2)), rng.normal(size=(4, 2))
+    for s, a in np.ndindex(4, 2):
+        rows += [(s, a, s // 2 * 2 + a, 1.0, rewards[s, a], False)]
+        rows += [(s, a, (s + 2) % 4, rare, 0.0, not average)]
+    mdp = tabpg.MDP.from_outcomes(rows, gamma=1, average=average)
+    if rare < 1e-30:
+        with pytest.raises(tabpg.ConvergenceError, match="rounding swamps"):
+            tabpg.landscape(mdp, None, theta)
+        return
+    apart = tabpg.MDP.from_outcomes(rows[::2], average=True)
+    expected = naive.gradient(apart, tabpg.Softmax(theta)) / (1 if average else rare)
+    for result in (tabpg.solve(mdp, tabpg.Softmax(theta)), tabpg.landscape(mdp, None, theta)):
+        assert_allclose(result.gradient, expected, rtol=100 * rare + 1e-11)
+
+
 def test_a_long_cycle_from_one_state():
     size, gamma = 20_000, 0.999999
     moves = {s: [((s + 1) % size, float(s == size - 1))] for s in range(size)}
