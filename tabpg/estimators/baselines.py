@@ -13,7 +13,7 @@ from tabpg.arrays import Floats, frozen
 from tabpg.errors import EstimatorError
 from tabpg.estimators.base import Estimator
 from tabpg.estimators.likelihood import GPOMDP
-from tabpg.estimators.recursions import Spread, finite, limit_of
+from tabpg.estimators.recursions import Spread, finite
 from tabpg.estimators.rule import Form, Rule
 from tabpg.estimators.setting import TabularSetting
 
@@ -34,7 +34,11 @@ def tuned_baseline(rule: Rule, estimator: Estimator, setting: TabularSetting) ->
     kind, spread = vars(estimator)["baseline"], Spread(rule)
     if isinstance(estimator, GPOMDP) and kind in ("weighted", "constant"):
         # Greensmith, Bartlett and Baxter (2004) minimise the variance of one stationary step.
-        spread = Spread(limit_of(estimator, setting).rule)
+        # A start in every state gives a baseline to those that are only passed through, too.
+        policy = dataclasses.replace(setting.policy, mdp=setting.mdp.replace(start=None))
+        terms = _own_terms(Spread(Rule(policy, rule.weighing)))
+        weighed = (table[0] @ setting.truth.rho for table in terms)
+        return _ratio(*terms)[0] if kind == "weighted" else _ratio(*weighed)
     second = spread.second
     if kind == "weighted" and rule.steps is None and rule.weighing.form != Form.TOTAL:
         return _ratio(*_own_terms(spread))[0]

@@ -88,7 +88,7 @@ class Moments(Printable):
     @cached_property
     def biased(self) -> bool:
         """Whether the bias in any parameter is more than rounding can explain."""
-        return bool(self.bias.any() and (abs(self.bias) > self._rounding).any())
+        return self._exceeds_rounding(self.bias)
 
     @cached_property
     def variance(self) -> Floats:
@@ -143,17 +143,25 @@ class Moments(Printable):
         return figures.episodes_needed(*self._beyond_rounding, self.variance, error)
 
     @cached_property
-    def _rounding(self) -> Floats:
-        own = self.find_rounding() if self.find_rounding else 0.0
-        return own + 2 * target_rounding(self.setting, self.estimator)
+    def _own_rounding(self) -> Floats | float:
+        return self.find_rounding() if self.find_rounding else 0.0
+
+    def _exceeds_rounding(self, vector: Floats) -> bool:
+        """For the mean or the bias. The mean's own bound is found only where it could matter."""
+        if not vector.any():
+            return False
+        excess = abs(vector) - 2 * target_rounding(self.setting, self.estimator)
+        return bool((excess > 0).any() and (excess > self._own_rounding).any())
 
     @cached_property
     def _beyond_rounding(self) -> tuple[Floats, Floats]:
         """The target and the bias, with 0 for a target, mean or bias that is all rounding."""
-        target, mean = (
-            vector * (abs(vector) > self._rounding).any() for vector in (self.target, self.mean)
+        target = (
+            self.target * (abs(self.target) > target_rounding(self.setting, self.estimator)).any()
         )
-        return target, (mean - target) * self.biased
+        if not self.biased:
+            return target, np.zeros(target.shape)
+        return target, self.mean * self._exceeds_rounding(self.mean) - target
 
     def _found(self, find: Callable[[], Found] | None, what: str) -> Found:
         if find is None:

@@ -192,7 +192,7 @@ class Process:
         rows[: len(pooled)] = pooled
         return rows
 
-    def _by_state(self, scores: Any) -> Any:
+    def by_state(self, scores: Any) -> Any:
         """From a policy's rows to a row per entry of `pi`, which is empty where that is 0."""
         mdp = self.mdp
         layers = np.arange(len(self.pi))[:, None] * mdp.n_observations
@@ -212,4 +212,4 @@ class Process:
             # A feature that all actions share leaves rounding, which a baseline would divide by.
             gross = abs(dataclasses.replace(policy, features=None).scores) @ abs(features)
             scores = scores * (abs(scores) > UNIT * gross)
-        return self._by_state(scores)
+        return self.by_state(scores)

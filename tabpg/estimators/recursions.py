@@ -25,7 +25,7 @@ def rule_moments(rule: Rule, estimator: Estimator, setting: TabularSetting) -> M
     """The mean is found at once, and everything else on first use."""
     # An endless path repeats one step, whose mean takes no more than a few solves.
     repeats = isinstance(estimator, GPOMDP) and not estimator.steps
-    spread = Spread(rule, one_step(rule) if repeats else None)
+    spread = Spread(rule, _one_step(rule) if repeats else None)
     moments = Moments(
         setting,
         estimator,
@@ -40,19 +40,19 @@ def rule_moments(rule: Rule, estimator: Estimator, setting: TabularSetting) -> M
     if not isinstance(estimator, GPOMDP):
         return moments
     return dataclasses.replace(
-        moments, find_limit=lambda: spread.mean if repeats else limit_of(estimator, setting).mean
+        moments, find_limit=lambda: spread.mean if repeats else _limit(estimator, setting).mean
     )
 
 
-def limit_of(estimator: GPOMDP, setting: TabularSetting) -> Process:
+def _limit(estimator: GPOMDP, setting: TabularSetting) -> Process:
     """One step of gpomdp in the limiting distribution, with later rewards at their expectation."""
-    return one_step(GPOMDP(beta=estimator.beta).untuned_rule(setting))
+    return _one_step(GPOMDP(beta=estimator.beta).untuned_rule(setting))
 
 
-def one_step(rule: Rule) -> Process:
-    """The first of a rule's steps, scaled to stand for them all."""
-    weighing = rule.weighing._replace(scale=rule.weighing.scale * (rule.steps or 1))
-    return Process(dataclasses.replace(rule, weighing=weighing, steps=1))
+def _one_step(rule: Rule) -> Process:
+    """The first step of an endless path with its later rewards, scaled to stand for the rest."""
+    weighing = rule.weighing._replace(alpha=0.0, scale=rule.weighing.scale * (rule.steps or 1))
+    return Process(Rule(rule.policy, weighing))
 
 
 class Spread:

@@ -7,6 +7,7 @@ numbers that went into it, and from the residuals that the solves really left.
 
 import dataclasses
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -15,34 +16,54 @@ from tabpg.estimators.base import Estimator
 from tabpg.estimators.options import true_values
 from tabpg.estimators.process import UNIT, Process
 from tabpg.estimators.rule import Form, Rule, Weighing
-from tabpg.estimators.setting import Setting
+from tabpg.estimators.setting import Setting, TabularSetting
+from tabpg.exact.average import LongRun
+from tabpg.exact.chain import induced_chain
 from tabpg.models.mdp import MDP
 from tabpg.policies.bound import BoundPolicy
 
 TRIALS = 4
 MARGIN = 8
+# Estimators that are compared share a setting, and the bound takes several solves.
+_KNOWN: WeakKeyDictionary[Setting[Any, Any], dict[str, Floats]] = WeakKeyDictionary()
 
 
 def target_rounding(setting: Setting[Any, Any], estimator: Estimator) -> Floats:
     """A bound per parameter on the rounding error in what `estimator` estimates."""
+    known = _KNOWN.setdefault(setting, {})
+    if estimator.target_name not in known:
+        known[estimator.target_name] = _target_rounding(setting, estimator)
+    return known[estimator.target_name]
+
+
+def _target_rounding(setting: Setting[Any, Any], estimator: Estimator) -> Floats:
     mdp, truth, target = setting.mdp, setting.truth, estimator.target(setting)
     if not isinstance(mdp, MDP):
         return np.full(target.shape, 1e-9 * abs(target).max() + 1e-12 * abs(truth.J))
     values = true_values(setting)
-    largest = abs(values).max() + abs(mdp.expected_reward).max()
     if estimator.target_name != "gradient":
+        largest = abs(values).max() + abs(mdp.expected_reward).max()
         return np.full(target.shape, 1e-9 * abs(target).max() + 1e-13 * largest)
     if mdp.average or np.isinf(truth.rho).any():
-        # Time is unlimited. Where the visits are too, nothing is paid and every value is exactly 0.
-        visits = np.nan_to_num(abs(truth.rho), posinf=0)
-        error = visits[:, None] * (1e-11 * abs(values).max() + 1e-14 * largest)
-        by_row = setting.policy.pool(error * mdp.available)
-        return _spread(setting.policy, by_row) + 1e-11 * abs(target).max()
+        return _endless_rounding(setting, values) + 1e-11 * abs(target).max()
     weighing = Weighing(int(Form.RETURN), mdp.gamma, alpha=mdp.gamma)
     process = Process(Rule(setting.policy, weighing, mdp.horizon))
     if mdp.horizon:
         return mean_rounding(process)
     return _rounding(process, values, truth.rho[None])
+
+
+def _endless_rounding(setting: TabularSetting, values: Floats) -> Floats:
+    """Where time is unlimited, a value gathers errors until the chain has settled."""
+    mdp, policy = setting.mdp, setting.policy
+    long_run = LongRun(induced_chain(mdp, policy.by_state[0]))
+    settling = abs(long_run.system.solve(np.ones(mdp.n_states)))
+    passing = abs(long_run.system.solve_transposed(mdp.live_start)) * long_run.transient
+    visits = np.nan_to_num(abs(setting.truth.rho), posinf=0)
+    slip = UNIT * abs(mdp.expected_reward).max()
+    ahead = (mdp.transitions @ settling).reshape(mdp.available.shape)
+    error = visits[:, None] * (1e-11 * abs(values).max() + slip * (MARGIN + ahead))
+    return _spread(policy, policy.pool(error + (MARGIN * slip * passing)[:, None]))
 
 
 def mean_rounding(process: Process) -> Floats:

@@ -173,15 +173,27 @@ class Sweeps:
         scores = self.process.scores
         return scores if isinstance(scores, np.ndarray) else sp.csc_array(scores)
 
+    def _pattern(self) -> sp.csc_array:
+        """Each parameter has an entry in each state where it has a score."""
+        process = self.process
+        policy = process.rule.policy
+        if policy.features is not None:
+            return sp.csc_array(self.by_column)
+        # A table's own entries say as much, which spares finding scores only to refuse the work.
+        taken = policy.probabilities > 0
+        chosen = taken & (taken.sum(axis=2, keepdims=True) > 1)
+        return sp.csc_array(process.by_state(sp.diags_array(1.0 * chosen.ravel(), format="csr")))
+
     @cached_property
     def _plan(self) -> tuple[Integers, Floats]:
-        """The parameters that have a score, class by class, and the outcomes that each one's
-        return can pass through: none, if no episode can meet its score twice."""
-        process, scores = self.process, self.by_column
+        """The parameters that have a score, class by class, and for each how many outcomes can lie
+        between two of its scores in one episode."""
+        process = self.process
         mdp, matrix = process.mdp, process.chain.matrix
         everything = float(len(mdp.pairs)) if len(process.pi) == 1 else 0.0
-        if isinstance(scores, np.ndarray):
+        if isinstance(process.rule.policy.features, np.ndarray):
             return np.arange(self.size), np.full(self.size, everything)
+        scores = self._pattern()
         columns = np.flatnonzero(np.diff(scores.indptr))
         states, starts = scores.indices // mdp.n_actions % mdp.n_states, scores.indptr[columns]
         least = np.minimum.reduceat(states, starts)

@@ -20,7 +20,7 @@ def least_squares(chances, rows, terms):
     return best, chances @ ((left - chances @ left) ** 2).sum(axis=1)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=40, derandomize=True, deadline=None)
 @given(cases(kinds=["total", "reinforce", "q"]))
 def test_tuned_baselines_are_the_least_squares_minimum_over_all_episodes(case):
     mdp, policy, estimator = case

@@ -95,6 +95,37 @@ def test_a_vanishing_gradient_keeps_its_digits_and_its_verdicts():
     assert tabpg.moments(mdp, policy, "reinforce:max_steps=200").biased
 
 
+def test_a_tiny_gradient_survives_a_model_whose_solves_iterate():
+    # The only reward lies at the end of a slippery passage out of a well-mixed crowd of states.
+    rng, crowd, end = np.random.default_rng(0), 300, 330
+    rows = [(s, a, rng.integers(crowd + 1), 0.2, 0) for s in range(crowd) for a in [0, 1] * 5]
+    rows += [(s, 0, s + 1, 1, s == end - 1) for s in range(crowd, end)]
+    rows += [(s, 1, rng.integers(crowd), 1, 0) for s in range(crowd, end)]
+    mdp = tabpg.MDP.from_outcomes(rows, gamma=0.9, start=0)
+    policy = tabpg.Softmax(np.tile([0, 2], (end + 1, 1)))
+    found, cut = (tabpg.moments(mdp, policy, f"reinforce:max_steps={n}") for n in ("none", 400))
+    assert 0 < abs(cut.mean).max() < 1e-28
+    assert_allclose(found.mean, cut.mean, rtol=1e-6)
+    assert_allclose(found.variance, cut.variance, rtol=1e-6)
+    assert tabpg.moments(mdp, policy, "reinforce:max_steps=50").biased
+
+
+def test_a_bias_is_judged_where_episodes_run_for_ever_unpaid():
+    rows = [(0, 0, 1, 1, 1), (0, 1, 0, 1, 0.5), (1, 0, 2, 1, 0), (2, 0, 1, 1, 0)]
+    mdp = tabpg.MDP.from_outcomes(rows, gamma=1, start=0)
+    assert tabpg.moments(mdp, None, "reinforce:max_steps=20").biased
+    assert not tabpg.moments(mdp, None, "reinforce:max_steps=200").biased
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("spec", ["gpomdp:steps=20", "gpomdp:beta=0.999"])
+def test_equal_rewards_leave_gpomdp_unbiased_however_slow_the_mixing(spec, seed):
+    mdp = tabpg.garnet(200, 3, 1 + seed % 2, seed, average=True)
+    policy = tabpg.Softmax(np.random.default_rng(seed).normal(0, 10, (200, 3)))
+    assert not tabpg.moments(with_rewards(mdp, 1e6 / 3), policy, spec).biased
+    assert tabpg.moments(mdp, policy, spec).biased
+
+
 def test_a_result_prints_and_becomes_json():
     found = tabpg.moments(naive.tiny_model(states=8), None, "gae:lam=0.5,critic=0")
     for text in ("horizon 3", "gae:lam=0.5", "Biased by", "Total variance", "largest of 16"):

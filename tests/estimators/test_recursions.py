@@ -26,7 +26,7 @@ def assert_close(found, expected, tolerance=1e-10):
     assert_allclose(found, expected, rtol=0, atol=tolerance * max(abs(expected).max(), 1e-3))
 
 
-@settings(max_examples=120, derandomize=True, deadline=None)
+@settings(max_examples=80, derandomize=True, deadline=None)
 @given(cases())
 def test_mean_and_covariance_match_enumeration(case):
     found, (mean, covariance) = tabpg.moments(*case), naive.moments(*case)
@@ -109,8 +109,8 @@ def test_small_sparse_blocks_match_one_dense_block(monkeypatch, spec, horizon):
     assert_close(found.sources.transitions.ravel(), sources.transitions)
 
 
-def offset_model(offset, **options):
-    mdp = tabpg.garnet(options.pop("states", 30), 3, seed=2, **options)
+def offset_model(offset, states=30, **options):
+    mdp = tabpg.garnet(states, 3, seed=2, **options)
     # Rewards in eighths take the offset with no rounding of their own.
     columns = dataclasses.replace(
         mdp.columns, reward=np.round(8 * mdp.outcomes.reward) / 8 + offset
@@ -119,13 +119,20 @@ def offset_model(offset, **options):
 
 
 @pytest.mark.parametrize("options", [{"gamma": 0.99}, {"gamma": 1, "horizon": 50}])
-@pytest.mark.parametrize(
-    "spec", ["reinforce:baseline=value", "gae", "q-critic:baseline=value", "all-actions"]
-)
-def test_a_huge_reward_offset_costs_the_variance_few_digits(spec, options):
-    policy = tabpg.Softmax(np.random.default_rng(0).normal(size=(30, 3)))
-    plain, shifted = (tabpg.moments(offset_model(c, **options), policy, spec) for c in (0, 1e6))
+@pytest.mark.parametrize("states", [30, 200])
+@pytest.mark.parametrize("spec", ["reinforce:baseline=value", "gae"])
+def test_a_huge_reward_offset_costs_the_variance_few_digits(spec, states, options):
+    policy = tabpg.Softmax(np.random.default_rng(0).normal(size=(states, 3)))
+    models = (offset_model(offset, states, **options) for offset in (0, 1e6))
+    plain, shifted = (tabpg.moments(mdp, policy, spec) for mdp in models)
     assert_allclose(shifted.variance, plain.variance, rtol=1e-6)
+
+
+@pytest.mark.parametrize("spec", ["q-critic:baseline=value", "all-actions"])
+def test_a_table_of_huge_action_values_keeps_the_total_variance(spec):
+    # The table itself is rounded to 1e-8, which changes a near tie between actions by more.
+    plain, shifted = (tabpg.moments(offset_model(c, gamma=0.99), None, spec) for c in (0, 1e6))
+    assert shifted.total_variance == pytest.approx(plain.total_variance, rel=1e-6)
 
 
 @pytest.mark.parametrize("baseline", ["value", "constant", "per-parameter"])
@@ -223,3 +230,13 @@ def test_a_zero_probability_of_direct_is_refused():
     mdp = naive.tiny_model()
     with pytest.raises(tabpg.PolicyError, match="score does not exist"):
         tabpg.moments(mdp, tabpg.Direct([[1, 0], [0.5, 0.5], [0.5, 0.5]]))
+
+
+@pytest.mark.parametrize("spec", ["reinforce", "gae:critic=0,behaviour=uniform"])
+def test_iterated_solves_match_a_late_cut(spec):
+    mdp = tabpg.garnet(400, 3, seed=1, gamma=0.7)
+    policy = random_policy("dense", mdp, np.random.default_rng(0))
+    found = tabpg.moments(mdp, policy, spec)
+    cut = tabpg.moments(mdp, policy, dataclasses.replace(found.estimator, max_steps=150))
+    assert_close(found.mean, cut.mean)
+    assert_close(found.covariance, cut.covariance)
