@@ -1,11 +1,13 @@
-"""Writing a file so that a failure leaves the old one whole."""
+"""Writing files, so that a failure leaves the old one whole."""
 
+import csv
+import io
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tabpg.errors import TabpgError
 
@@ -28,3 +30,19 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         if draft.exists():
             draft.unlink()
+
+
+def write_csv(path: str | os.PathLike[str], records: Sequence[Mapping[str, Any]]) -> None:
+    """A row per record. Text that a spreadsheet would run gets a leading apostrophe."""
+    text = io.StringIO()
+    columns = list(dict.fromkeys(key for record in records for key in record))
+    writer = csv.writer(text)
+    writer.writerow(map(_inert, columns))
+    writer.writerows([_inert(record.get(key)) for key in columns] for record in records)
+    with atomic_write(path) as file:
+        file.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))
+
+
+def _inert(value: Any) -> Any:
+    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if risky else value

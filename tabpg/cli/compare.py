@@ -22,12 +22,14 @@ from tabpg.cli import shared
 @click.option("--exact/--no-exact", default=True, help="Whether to find exact moments too.")
 @shared.theta_option
 @shared.plot_option
+@click.option("--csv", metavar="FILE", help="Also write the table to a CSV file.")
 @shared.run_options
 def compare(
     mdp: Any,
     estimators: tuple[str, ...],
     theta: str | None,
     plot: str | None,
+    csv: str | None,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -37,6 +39,8 @@ def compare(
     with shared.progress_bar() as progress:
         comparison = tabpg.compare(mdp, policy, estimators or None, progress=progress, **options)
     shared.emit(comparison, as_json)
+    if csv:
+        comparison.to_csv(csv)
     if plot:
         from tabpg.report.saving import save_plot
 

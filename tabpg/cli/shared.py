@@ -52,14 +52,31 @@ def run_options(command: Command) -> Command:
     return seed_option(threads_option(json_option(command)))
 
 
+def objective_options(command: Command) -> Command:
+    """--gamma, --horizon and --average. `objective_overrides` reads them."""
+    gamma = click.option("--gamma", type=float, help="The discount, in place of the model's own.")
+    horizon = click.option("--horizon", metavar="STEPS|none", help="The horizon; none lifts it.")
+    average = click.option("--average", is_flag=True, help="Use the average-reward objective.")
+    return gamma(horizon(average(command)))
+
+
+def objective_overrides(gamma: float | None, horizon: str | None, average: bool) -> dict[str, Any]:
+    """Those that were given, as keywords of `load`."""
+    overrides: dict[str, Any] = {"average": True} if average else {}
+    if gamma is not None:
+        overrides["gamma"] = gamma
+    if horizon is not None:
+        lifted = horizon.lower() in ("none", "inf")
+        overrides["horizon"] = None if lifted else Count().convert(horizon, None, None)
+    return overrides
+
+
 def model_options(default: str | None = None) -> Callable[[Command], Command]:
     """The MODEL argument and its overrides. The command gets the loaded model as `mdp`."""
 
     def decorate(command: Command) -> Command:
         @click.argument("model", **({"default": default} if default else {}))
-        @click.option("--gamma", type=float, help="The discount, in place of the model's own.")
-        @click.option("--horizon", metavar="STEPS|none", help="The horizon; none lifts it.")
-        @click.option("--average", is_flag=True, help="Use the average-reward objective.")
+        @objective_options
         @click.option("--start", metavar="STATE", help="Start every episode in this state.")
         @click.option(
             "--memory", type=int, default=1, help="How many observations the policy sees."
@@ -67,24 +84,19 @@ def model_options(default: str | None = None) -> Callable[[Command], Command]:
         @click.option("--idoutcome", metavar="ID", help="Which model of a CSV file with several.")
         @wraps(command)
         def with_model(model: str, **options: Any) -> Any:
-            keys = "gamma", "horizon", "average", "start", "memory", "idoutcome"
-            given = {key: options.pop(key) for key in keys}
+            overrides = objective_overrides(*map(options.pop, ("gamma", "horizon", "average")))
+            given = {key: options.pop(key) for key in ("start", "memory", "idoutcome")}
+            overrides |= {key: value for key, value in given.items() if value is not None}
             announce_compiling()
-            return command(mdp=_load(model, given), **options)
+            return command(mdp=_load(model, overrides), **options)
 
         return with_model
 
     return decorate
 
 
-def _load(model: str, given: dict[str, Any]) -> Any:
-    overrides = {key: value for key, value in given.items() if value is not None}
-    if not given["average"]:
-        del overrides["average"]
-    if (horizon := given["horizon"]) is not None:
-        lifted = horizon.lower() in ("none", "inf")
-        overrides["horizon"] = None if lifted else Count().convert(horizon, None, None)
-    if (start := given["start"]) is not None and start.isdecimal():
+def _load(model: str, overrides: dict[str, Any]) -> Any:
+    if (start := overrides.get("start", "")).isdecimal():
         # A state may be named by a number that is not its index, so names come first.
         try:
             return tabpg.load(model, **overrides)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -149,8 +150,13 @@ class Assessment(Printable):
         )
         return size / whole if whole and not lost else None
 
+    @property
+    def figures(self) -> dict[str, Any]:
+        """The attributes that are single numbers or words."""
+        return {key: getattr(self, key) for key in _FIGURES}
+
     def summary(self) -> Summary:
-        rows = [(key, getattr(self, key)) for key in _FIGURES]
+        rows = list(self.figures.items())
         title = f"{self.name} on {self.sample.setting.mdp.title}"
         return Summary(title, ("figure", "value"), rows, self.notes)
 

@@ -1,6 +1,7 @@
 """The main job: estimators side by side, against the true gradient."""
 
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from tabpg.errors import EstimatorError, NeverEndsError, PolicyError, TooLargeEr
 from tabpg.estimators import figures
 from tabpg.estimators.setting import Setting, setting_for
 from tabpg.estimators.specs import as_estimator
+from tabpg.files import write_csv
 from tabpg.models.mdp import MDP
 from tabpg.policies.linear import Deterministic
 from tabpg.sampling.estimates import Run
@@ -100,6 +102,15 @@ class Comparison(Printable):
         if name not in rows:
             raise EstimatorError(f"{key!r} was not compared. {suggest(key, rows)}")
         return rows[name]
+
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        """A flat dictionary per estimator, as `pandas.DataFrame` takes them."""
+        shared = {"model": self.model, "objective": self.objective, "J": self.J}
+        return [shared | {"estimator": row.name} | row.figures for row in self]
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        write_csv(path, self.records)
 
     def plot(self, ax: "Axes | None" = None, **options: Any) -> "Axes":
         """Draw the comparison; docs/plots.md lists the kinds."""
