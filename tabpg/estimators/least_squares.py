@@ -14,7 +14,7 @@ from tabpg.policies.bound import BoundPolicy
 
 MAX_FIT_ENTRIES = 2**25
 MAX_FIT_WORK = 2**34
-# A column is dependent once this share of it is left, and rounding if it is this share of the longest.
+# A regressor is dropped once what is left of it is this share of itself, or of the longest.
 DEPENDENT, ROUNDING = 1e-10, 1e-14
 # Actions that together are this unlikely can't be told from absent ones by the others' advantages.
 _ABSENT = 1e-12
@@ -86,7 +86,7 @@ def fit_advantages(scores: Scores, rows: Integers, mass: Floats, credit: Floats,
 def _fit_row(
     centre: Floats, scale: Floats, first: int, count: int, mass: Floats, credit: Floats, w: Floats
 ) -> None:
-    """In closed form, since ψ = scale · (eₐ − centre) makes each action's equation w − centre·w = z."""
+    """In closed form: as ψ = scale · (eₐ − centre), each action gives a value for wₐ − centre·w."""
     begin, end = uint64(first), uint64(first + count)
     seen = total = blend = doubt = unseen = unseen_squares = 0.0
     for a in range(begin, end):
@@ -115,7 +115,7 @@ def _fit_row(
 
 
 @kernel
-def shortest_fit(table: Floats, intercept: bool, w: Floats) -> None:
+def shortest_fit(table: Floats, intercept: bool | np.bool_, w: Floats) -> None:
     """Regress `table`'s last row on the others, which it overwrites. The intercept is not in w.
 
     This is Gram-Schmidt with pivoting. Normal equations would square the condition number, which

@@ -26,8 +26,8 @@ _ENTRIES_PER_CHUNK = 2**21
 class Neighbourhood:
     """Policies as flat shifts of theta, with episodes cut at `max_steps`.
 
-    Shifts follow the policy's own gradient. So those of `Direct` are centred, which keeps each row's
-    sum, and those of a functional `Kernel` move its logits.
+    Shifts follow the policy's own gradient. So those of `Direct` are centred, which keeps each
+    row's sum, and those of a functional `Kernel` move its logits.
     """
 
     setting: Setting[Any, Any]

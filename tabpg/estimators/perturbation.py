@@ -65,7 +65,7 @@ class Design:
             shape = 2 ** (_CHECKED_PARAMETERS - 1), len(live)
             signs = np.random.default_rng(0).choice([-1.0, 1.0], shape)
         axes = self.axial * sp.eye_array(len(live) if self.axial else 0, len(live))
-        half = sp.vstack([sp.csr_array(signs), axes]) @ sp.diags_array(self.step[live])
+        half = sp.csr_array(sp.vstack([sp.csr_array(signs), axes]) * self.step[live])
         return sp.csr_array(sp.vstack([half, -half]))
 
     def fault(self, margin: float = 1.0) -> str | None:
@@ -147,7 +147,7 @@ class Perturbation(Estimator):
             count = len(fixed.corners)
             differences = np.zeros((1, count + around.size))
             differences[0, np.r_[:count, count + live][: len(plus)]] = plus - minus
-            mean[live], size = fixed.slopes(differences)[0, live], abs(plus).max()
+            mean, size = fixed.slopes(differences)[0], abs(plus).max()
         if not np.isfinite(mean).all():
             raise EstimatorError(f"Some points of {self.spec} have no return. Use a smaller step.")
         shape = setting.policy.shape
@@ -203,7 +203,8 @@ class SPSA(Perturbation):
     def _enumerated(self, design: Design) -> Design:
         around, live = design.around, design.around.live
         self._require_affordable(around, 2 ** len(live))
-        corners = np.ones((2 ** (len(live) - 1), around.size), np.int8)
+        # The sign of a parameter that changes nothing averages 0.
+        corners = np.zeros((2 ** (len(live) - 1), around.size), np.int8)
         corners[:, live] = _half_of_the_corners(len(live))
         return Design(around, design.step, corners)
 

@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tabpg.arrays import flag, frozen, whole
 from tabpg.errors import EstimatorError, suggest
 from tabpg.estimators import options
@@ -11,6 +13,8 @@ from tabpg.estimators.base import Estimator
 from tabpg.estimators.exact_moments import Moments
 from tabpg.estimators.neighbourhood import Neighbourhood
 from tabpg.estimators.setting import Setting
+from tabpg.exact.chain import induced_chain
+from tabpg.policies.bound import BoundPolicy
 
 SPLITS = ("one", "all")
 
@@ -19,11 +23,11 @@ SPLITS = ("one", "all")
 class WeakDerivative(Estimator):
     """∇π split into c(π⁺ − π⁻), and the difference between the returns of two branches.
 
-    For a softmax's logit b, π⁺ takes b, π⁻ follows π among the other actions, and c = π(b)(1 − π(b)).
-    The logit is drawn in proportion to c, so one pair of branches serves every parameter.
+    For logit b of a softmax, π⁺ takes b, π⁻ follows π among the other actions, and c is
+    π(b)(1 − π(b)). The logit is drawn in proportion to c, so one pair serves every parameter.
 
     A trunk episode ends with probability 1 − γ after each step. It splits at "one" of its steps, or
-    at "all". With `common`, the two branches share random numbers, and stop when they meet.
+    at "all". The two branches stop when they meet, and with `common` they share random numbers.
     """
 
     name = "weak-derivative"
@@ -47,13 +51,19 @@ class WeakDerivative(Estimator):
             )
         options.require_episodes(setting.mdp, self.spec)
         if around.cut is None and setting.mdp.gamma == 1:
-            # A branch may begin with an action that the policy itself never takes.
-            policy = setting.policy
-            options.require_ending(
-                dataclasses.replace(policy, probabilities=policy.centre), self.spec
-            )
+            self._require_ending(setting.policy)
         return around
 
     def moments(self, setting: Setting[Any, Any]) -> Moments:
         """The mean is the gradient of the return up to the cut."""
         return Moments(setting, self, frozen(self.around(setting).gradient()))
+
+    def _require_ending(self, policy: BoundPolicy) -> None:
+        """A branch may begin with an action that the policy itself never takes."""
+        mdp = policy.mdp
+        options.require_ending(policy, self.spec)
+        visited = induced_chain(mdp, policy.by_state[0]).reached(mdp.live_start > 0)
+        entered = np.repeat(visited, mdp.n_actions) @ mdp.transitions
+        if entered.any():
+            branches = dataclasses.replace(policy, mdp=mdp.replace(start=entered / entered.sum()))
+            options.require_ending(branches, self.spec)

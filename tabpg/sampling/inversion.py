@@ -8,7 +8,6 @@ table gives neither, as a small change to it can send a draw anywhere.
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
 from numpy import uint32, uint64
 from numpy.typing import NDArray
 
@@ -16,13 +15,14 @@ from tabpg.arrays import Floats, Integers, frozen
 from tabpg.errors import TooLargeError
 from tabpg.jit import kernel
 from tabpg.models.mdp import MDP
-from tabpg.models.settings import Features
 from tabpg.sampling.alias import Words
+from tabpg.sampling.sparse_rows import Matrix, row_dot
 from tabpg.sampling.streams import child_key, draw, normal, uniform
 from tabpg.sampling.walk import NO_CUT
 
-LANES = 32
-MAX_LENGTH = 2**29
+LANES = 128
+# With no cut, an episode is given up at this length, or at this multiple of the usual one.
+LEAST_PATIENCE, PATIENCE = 2**22, 100
 # About how long a step takes here, with one of `reinforce` as 1.
 STEP_COST = 1.5
 # An action this far below the best logit is rarer than the smallest uniform.
@@ -46,22 +46,14 @@ class Course(NamedTuple):
     n_actions: int
     gamma: float
     cut: int
-
-
-class Matrix(NamedTuple):
-    """Compressed sparse rows. One with no `starts` stands for the identity."""
-
-    starts: Integers = _NO_INDICES
-    columns: Integers = _NO_INDICES
-    values: Floats = frozen(np.empty(0))
-    width: int = 0
+    patience: int
 
 
 class Tilt(NamedTuple):
     """A family of policies: each (layer, observation, action) has `base + features @ shift`."""
 
     base: Floats
-    logits: bool  # Otherwise they are probabilities.
+    logits: bool  # Otherwise they are in proportion to the probabilities.
     layer_size: int  # The observations in a layer, and 0 for a stationary policy.
     features: Matrix = Matrix()
 
@@ -82,7 +74,8 @@ class Runs(NamedTuple):
     actions: Integers = _NO_INDICES
 
 
-def make_course(mdp: MDP, cut: int | None) -> Course:
+def make_course(mdp: MDP, cut: int | None, steps: float = 1.0) -> Course:
+    """`steps` is about how long an episode is."""
     first, probability, next_state, reward, _, noise = mdp.outcomes
     over, extra = mdp.n_states, np.zeros(mdp.n_actions)
     first = np.append(first, first[-1] + 1 + np.arange(mdp.n_actions))
@@ -99,160 +92,215 @@ def make_course(mdp: MDP, cut: int | None) -> Course:
         n_actions=mdp.n_actions,
         gamma=float(mdp.gamma),
         cut=min(cut or NO_CUT, NO_CUT),
+        patience=NO_CUT if cut else max(LEAST_PATIENCE, int(PATIENCE * steps)),
     )
 
 
-def as_matrix(features: Features | None) -> Matrix:
-    if features is None:
-        return Matrix()
-    rows = sp.csr_array(features, copy=True)
-    rows.sum_duplicates()
-    indices = frozen(rows.indptr, np.int64), frozen(rows.indices, np.int64)
-    return Matrix(*indices, frozen(rows.data), int(rows.shape[1]))
+class _Lanes(NamedTuple):
+    """The episodes under way, with an entry of each array for each."""
+
+    run: Words  # The number of runs, if the lane is idle.
+    key: Words
+    offset: Words
+    t: Words
+    state: Words
+    forced: Words  # One more than the action that must come next, or 0.
+    choice: Words  # In turn the step's row, its action and its outcome.
+    span: Words
+    amount: Floats
+    discount: Floats
+    total: Floats
+    chance: Floats
 
 
 @kernel
-def apply_to_rows(matrix: Matrix, rows: Floats) -> Floats:
-    """rows @ matrixᵀ, without BLAS, whose own threads would slow a worker down."""
-    result, pool = np.empty((len(rows), len(matrix.starts) - 1)), rows.ravel()
-    starts, columns, values, width = matrix
-    for i in range(len(rows)):
-        for row in range(len(starts) - 1):
-            offset = uint64(i * width)
-            result[i, row] = _dot(starts, columns, values, width, uint64(row), pool, offset)
-    return result
-
-
-@kernel(fastmath={"contract"})
 def run_episodes(course: Course, tilt: Tilt, runs: Runs, returns: Floats) -> int:
     """Write each run's return, discounted from its own first step. Gives the steps taken.
 
     Episodes go side by side, and each stage passes over all of them without a branch.
     """
-    first, below, next_state, reward, noise, observation = course[:6]
-    base, pool, (starts, columns, values, width) = tilt.base, runs.pool, tilt.features
     count, branching = len(runs.keys), len(runs.actions) > 0
-    lanes, n_actions = min(LANES, count), uint64(course.n_actions)
-    over, cut, one = uint64(len(observation) - 1), uint64(course.cut), uint64(1)
-    words, numbers = np.zeros((10, lanes), uint64), np.zeros((6, lanes))
-    key, t, state, offset, run = words[0], words[1], words[2], words[3], words[4]
-    forced, action, entry, outcome, span = words[5], words[6], words[7], words[8], words[9]
-    amount, discount, total = numbers[0], numbers[1], numbers[2]
-    for_action, for_outcome, peak = numbers[3], numbers[4], numbers[5]
-    weights, ended = np.empty((course.n_actions, lanes)), np.arange(lanes)
-    n_ended, waiting, busy, steps, tick = lanes, 0, 0, 0, 0
+    width = min(LANES, count)
+    w, x = np.zeros((8, width), uint64), np.zeros((4, width))
+    lanes = _Lanes(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], x[0], x[1], x[2], x[3])
+    weights, ended = np.empty((course.n_actions, width)), np.arange(width)
+    n_ended, waiting, busy, steps, tick = width, np.int64(0), width, 0, 0
     while True:
-        for index in range(n_ended):
-            lane = ended[index]
-            if tick:
-                returns[run[lane]] = total[lane]
-                busy -= 1
-            state[lane], t[lane], run[lane] = over, uint64(0), uint64(count)
-            if waiting < count:
-                key[lane], run[lane] = runs.keys[waiting], waiting
-                offset[lane], amount[lane] = runs.offsets[waiting], runs.amounts[waiting]
-                discount[lane], total[lane] = 1.0, 0.0
-                if branching:
-                    state[lane], t[lane] = runs.states[waiting], runs.times[waiting]
-                    forced[lane] = runs.actions[waiting] + 1
-                else:
-                    chosen = _invert(course.start_below, uniform(draw(key[lane], uint64(0))))
-                    state[lane] = course.start_states[chosen]
-                waiting, busy = waiting + 1, busy + 1
+        if n_ended:
+            taken = _refill(course, runs, lanes, ended[:n_ended], waiting, returns, tick > 0)
+            waiting, busy = waiting + taken, busy + taken - n_ended
         if not busy:
             return steps
         tick += 1
-        if tick % 2**20 == 0 and course.cut == NO_CUT and t.max() > MAX_LENGTH // LANES:
-            raise TooLargeError("Some episodes do not end. Set a horizon or max_steps.")
-
-        for lane in range(lanes):
-            for_action[lane] = uniform(draw(key[lane], t[lane] + t[lane] + one))
-            for_outcome[lane] = uniform(draw(key[lane], t[lane] + t[lane] + one + one))
-        for lane in range(lanes):
-            row = t[lane] * uint64(tilt.layer_size) + observation[state[lane]]
-            entry[lane] = row * n_actions
-            steps += state[lane] != over
-        for a in range(n_actions):
-            if len(starts):
-                for lane in range(lanes):
-                    at = entry[lane] + a
-                    shift = _dot(starts, columns, values, width, at, pool, offset[lane])
-                    weights[a, lane] = base[at] + amount[lane] * shift
-            else:
-                for lane in range(lanes):
-                    at = entry[lane] + a
-                    weights[a, lane] = base[at] + amount[lane] * pool[offset[lane] + at]
+        if tick % 2**12 == 0 and lanes.t.max() > course.patience:
+            raise TooLargeError(
+                "Some perturbed episodes last far longer than the policy's own. Set a horizon or "
+                "max_steps, or use a smaller step."
+            )
+        steps += _weigh_actions(course.observation, tilt, runs.pool, lanes, weights)
         if tilt.logits:
-            _exponentiate(weights, peak)
-        _choose(weights, for_action, action)
-        if branching:
-            for lane in range(lanes):
-                action[lane] = forced[lane] - one if forced[lane] else action[lane]
-                forced[lane] = 0
-
-        widest = one
-        for lane in range(lanes):
-            pair = state[lane] * n_actions + action[lane]
-            outcome[lane], span[lane] = first[pair], first[pair + one] - first[pair]
-            widest = max(widest, span[lane])
-        while widest > one:
-            widest -= widest >> one
-            for lane in range(lanes):
-                half = span[lane] >> one
-                passed = uint64(below[outcome[lane] + half] <= for_outcome[lane])
-                outcome[lane] += half * passed
-                span[lane] -= half
-        for lane in range(lanes if len(noise) else 0):
-            if noise[outcome[lane]]:
-                bits = draw(child_key(key[lane], _NOISE_STREAM), t[lane])
-                total[lane] += discount[lane] * noise[outcome[lane]] * normal(bits)
-        for lane in range(lanes):
-            total[lane] += discount[lane] * reward[outcome[lane]]
-            state[lane] = next_state[outcome[lane]]
-        for lane in range(lanes):
-            discount[lane] *= course.gamma
-            t[lane] += uint64(run[lane] < uint64(count))
-
-        n_ended = 0
-        for lane in range(lanes):
-            goal = state[uint64(lane ^ 1)] if branching else over
-            ended[uint64(n_ended)] = lane
-            n_ended += ((state[lane] == goal) | (t[lane] == cut)) & (run[lane] < uint64(count))
+            _exponentiate(weights, lanes.chance)
+        _draw(lanes.key, lanes.t, np.int64(1), lanes.chance)
+        _choose(weights, lanes.chance, lanes.forced, lanes.choice)
+        _draw(lanes.key, lanes.t, np.int64(2), lanes.chance)
+        _move(course, lanes)
+        n_ended = _close_step(course, lanes, uint64(count), branching, ended)
 
 
-@kernel(inline="always")
+@kernel(_nrt=False)
+def _refill(
+    course: Course,
+    runs: Runs,
+    lanes: _Lanes,
+    ended: Integers,
+    waiting: int | np.int64,
+    returns: Floats,
+    started: bool,
+) -> int:
+    """Record the lanes that have ended, and give them the next runs. Returns how many it took."""
+    taken = min(len(ended), len(runs.keys) - int(waiting))
+    for index in range(len(ended)):
+        lane, run = uint64(ended[index]), uint64(waiting + index)
+        if started:
+            returns[lanes.run[lane]] = lanes.total[lane]
+        lanes.t[lane], lanes.discount[lane], lanes.total[lane] = 0, 1.0, 0.0
+        if index >= taken:
+            lanes.run[lane], lanes.state[lane] = len(runs.keys), len(course.observation) - 1
+            continue
+        lanes.run[lane], lanes.key[lane] = run, runs.keys[run]
+        lanes.offset[lane], lanes.amount[lane] = runs.offsets[run], runs.amounts[run]
+        if len(runs.actions):
+            lanes.state[lane], lanes.t[lane] = runs.states[run], runs.times[run]
+            lanes.forced[lane] = runs.actions[run] + 1
+        else:
+            chosen = _invert(course.start_below, uniform(draw(runs.keys[run], uint64(0))))
+            lanes.state[lane] = course.start_states[chosen]
+    return taken
+
+
+@kernel(_nrt=False)
+def _draw(key: Words, t: Words, use: int | np.int64, chance: Floats) -> None:
+    """Draw 0 of a key is the start's. Step t takes 2t + 1 and 2t + 2."""
+    for lane in range(len(key)):
+        chance[lane] = uniform(draw(key[lane], t[lane] + t[lane] + uint64(use)))
+
+
+@kernel(_nrt=False, fastmath={"contract"})
+def _weigh_actions(
+    observation: Indices, tilt: Tilt, pool: Floats, lanes: _Lanes, weights: Floats
+) -> int:
+    """Each lane's logits or probabilities. Returns how many lanes are in an episode."""
+    base, (starts, columns, values, width) = tilt.base, tilt.features
+    state, entry, offset, amount = lanes.state, lanes.choice, lanes.offset, lanes.amount
+    n_actions, live = uint64(len(weights)), 0
+    for i in range(len(state)):
+        entry[i] = (lanes.t[i] * uint64(tilt.layer_size) + observation[state[i]]) * n_actions
+        live += state[i] != uint64(len(observation) - 1)
+    if len(starts):
+        for j in range(len(state)):
+            for a in range(n_actions):
+                shift = row_dot(starts, columns, values, width, entry[j] + a, pool, offset[j])
+                weights[a, j] = base[entry[j] + a] + amount[j] * shift
+    else:
+        for pair in range(uint64((len(weights) + 1) // 2)):  # Two a pass halve the index traffic.
+            b, c = pair + pair, min(pair + pair + uint64(1), n_actions - uint64(1))
+            for k in range(len(state)):
+                at, moved, scale = entry[k], offset[k] + entry[k], amount[k]
+                weights[b, k] = base[at + b] + scale * pool[moved + b]
+                weights[c, k] = base[at + c] + scale * pool[moved + c]
+    return live
+
+
+@kernel(_nrt=False, fastmath={"contract"})
 def _exponentiate(weights: Floats, peak: Floats) -> None:
     """exp(logit − the lane's largest), to 13 digits. The library's exp would not vectorise."""
-    n_actions, lanes = weights.shape
-    for lane in range(lanes):
-        peak[lane] = weights[0, lane]
-    for a in range(1, n_actions):
-        for lane in range(lanes):
-            peak[lane] = max(peak[lane], weights[uint64(a), lane])
+    n_actions, width = weights.shape
+    for i in range(width):
+        peak[i] = weights[0, i]
     for a in range(n_actions):
-        for lane in range(lanes):
-            gap = weights[a, lane] - peak[lane]
-            x = max(gap, _NEGLIGIBLE_LOGIT) * (1 / 256)
-            y = 1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))
-            y = 1 + x * (1 + x * y)
-            for _ in range(8):
-                y *= y
-            weights[a, lane] = y if gap > _NEGLIGIBLE_LOGIT else 0.0
+        for j in range(width):
+            peak[j] = max(peak[j], weights[a, j])
+    for b in range(n_actions):
+        for k in range(width):
+            weights[b, k] = _exp(weights[b, k] - peak[k])
 
 
-@kernel(inline="always")
-def _choose(weights: Floats, uniforms: Floats, action: Words) -> None:
-    """Invert each lane's distribution. An action of weight 0 cannot be chosen."""
-    n_actions, lanes = weights.shape
+@kernel(fastmath={"contract"})
+def _exp(gap: float) -> float:
+    x = max(gap, _NEGLIGIBLE_LOGIT) * (1 / 256)
+    y = 1 + x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))))
+    for _ in range(8):
+        y *= y
+    return y if gap > _NEGLIGIBLE_LOGIT else 0.0
+
+
+@kernel(_nrt=False)
+def _choose(weights: Floats, chance: Floats, forced: Words, action: Words) -> None:
+    """Invert each lane's distribution. An action of weight 0 cannot be drawn."""
+    n_actions, width = weights.shape
     for a in range(n_actions - 1):
-        for lane in range(lanes):
-            weights[a + 1, lane] += weights[a, lane]
-    for lane in range(lanes):
-        uniforms[lane] *= weights[uint64(n_actions - 1), lane]
-        action[lane] = 0
-    for a in range(n_actions - 1):
-        for lane in range(lanes):
-            action[lane] += uint64(weights[a, lane] <= uniforms[lane])
+        for i in range(width):
+            weights[a + 1, i] += weights[a, i]
+    for j in range(width):
+        chance[j], action[j] = chance[j] * weights[uint64(n_actions - 1), j], 0
+    for b in range(n_actions - 1):
+        for k in range(width):
+            action[k] += uint64(weights[b, k] <= chance[k])
+    for m in range(width):
+        action[m], forced[m] = forced[m] - uint64(1) if forced[m] else action[m], 0
+
+
+@kernel(_nrt=False, fastmath={"contract"})
+def _move(course: Course, lanes: _Lanes) -> None:
+    """Find each lane's outcome by bisection, and take it."""
+    first, below, next_state, reward, noise = course[:5]
+    state, outcome, span, chance = lanes.state, lanes.choice, lanes.span, lanes.chance
+    one = widest = uint64(1)
+    for i in range(len(state)):
+        pair = state[i] * uint64(course.n_actions) + outcome[i]
+        outcome[i], span[i] = first[pair], first[pair + one] - first[pair]
+        widest = max(widest, span[i])
+    while widest > one:
+        widest -= widest >> one
+        _bisect(below, chance, outcome, span)
+    for j in range(len(state) if len(noise) else 0):
+        if noise[outcome[j]]:
+            bits = draw(child_key(lanes.key[j], _NOISE_STREAM), lanes.t[j])
+            lanes.total[j] += lanes.discount[j] * noise[outcome[j]] * normal(bits)
+    for k in range(len(state)):
+        lanes.total[k] += lanes.discount[k] * reward[outcome[k]]
+        state[k] = next_state[outcome[k]]
+
+
+@kernel(_nrt=False)
+def _bisect(below: Floats, chance: Floats, outcome: Words, span: Words) -> None:
+    for lane in range(len(span)):
+        at, half = outcome[lane], span[lane] >> uint64(1)
+        span[lane] -= half
+        outcome[lane] = at + (half & -uint64(below[at + half] <= chance[lane]))
+
+
+@kernel(_nrt=False)
+def _close_step(course: Course, lanes: _Lanes, idle: uint64, paired: bool, ended: Integers) -> int:
+    """Move the clocks on, and list the lanes whose episodes have ended."""
+    run, t, state, done = lanes.run, lanes.t, lanes.state, lanes.span
+    over, cut, count = uint64(len(course.observation) - 1), uint64(course.cut), uint64(0)
+    for i in range(len(state)):
+        lanes.discount[i] *= course.gamma
+        t[i] += uint64(run[i] < idle)
+    if paired:
+        for j in range(len(state)):
+            done[j] = (run[j] < idle) & ((state[j] == state[uint64(j ^ 1)]) | (t[j] == cut))
+            count += done[j]
+    else:
+        for k in range(len(state)):
+            done[k] = (run[k] < idle) & ((state[k] == over) | (t[k] == cut))
+            count += done[k]
+    listed = uint64(0)
+    for lane in range(len(state) if count else 0):
+        ended[listed] = lane
+        listed += done[lane]
+    return int(np.int64(count))
 
 
 @kernel(_nrt=False)
@@ -263,26 +311,6 @@ def _invert(below: Floats, chance: float) -> uint64:
         chosen += half * uint64(below[chosen + half] <= chance)
         span -= half
     return chosen
-
-
-@kernel(_nrt=False, fastmath={"reassoc", "contract"})
-def _dot(
-    starts: Integers,
-    columns: Integers,
-    values: Floats,
-    width: int,
-    row: uint64,
-    pool: Floats,
-    offset: uint64,
-) -> float:
-    begin, end, total = uint64(starts[row]), uint64(starts[row + uint64(1)]), 0.0
-    if end - begin == uint64(width):
-        for column in range(uint64(width)):
-            total += values[begin + column] * pool[offset + column]
-    else:
-        for at in range(begin, end):
-            total += values[at] * pool[offset + uint64(columns[at])]
-    return total
 
 
 @kernel

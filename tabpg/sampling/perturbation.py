@@ -1,5 +1,6 @@
 """The job that runs a perturbation estimator: lay out points, get their returns, fit slopes."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,17 +16,9 @@ from tabpg.estimators.setting import Setting
 from tabpg.jit import kernel
 from tabpg.sampling.accumulate import Sums, add_rows
 from tabpg.sampling.alias import Words
-from tabpg.sampling.inversion import (
-    STEP_COST,
-    Matrix,
-    Runs,
-    Tilt,
-    apply_to_rows,
-    as_matrix,
-    make_course,
-    run_episodes,
-)
-from tabpg.sampling.jobs import Job
+from tabpg.sampling.inversion import LANES, STEP_COST, Runs, Tilt, make_course, run_episodes
+from tabpg.sampling.jobs import CALL_COST, Job
+from tabpg.sampling.sparse_rows import Matrix, apply_to_rows, as_matrix
 from tabpg.sampling.streams import child_key, draw, uniform
 from tabpg.sampling.walk import make_walker
 
@@ -33,6 +26,8 @@ from tabpg.sampling.walk import make_walker
 _DESIGN_STREAM = 0
 _MAX_TABLE = 2**22
 _EXCLUDED = -1e300
+# Beyond this, cosh c − sinh c has too few digits.
+_MAX_LINEAR_STEP = 3.0
 
 
 class Simulator(NamedTuple):
@@ -41,6 +36,7 @@ class Simulator(NamedTuple):
     returns: Callable[[Runs], tuple[Floats, int]]
     steps: float  # In about one episode.
     cost: float  # Of about one episode.
+    swing: Floats | None = None  # What stands for +step in `pool`, if not the step itself.
 
 
 Estimates = Callable[[uint64, int, int], tuple[Floats, int]]
@@ -50,12 +46,13 @@ Estimates = Callable[[uint64, int, int], tuple[Floats, int]]
 def perturbation_job(setting: Setting[Any, Any], estimator: Any) -> Job:
     design = estimator.design_on(setting)
     around, size, notes = design.around, design.around.size, design.notes
-    simulator = _tabular(around) if around.tabular else _linear_quadratic(design)
+    signs = design.step if isinstance(estimator, SPSA) else None
+    simulator = _tabular(around, signs) if around.tabular else _linear_quadratic(design)
     if design.corners is not None:
         episodes, work = 2 * (len(design.corners) + size), design.corners.size / 8
         estimates = _fixed(design, simulator, estimator.common)
     elif isinstance(estimator, SPSA):
-        episodes, work = 2, size / 8
+        episodes, work = 2, size / 4
         estimates = _simultaneous(design, simulator, estimator.common)
     else:
         episodes, notes = estimator.count(size), notes + estimator.warnings(size)
@@ -76,14 +73,15 @@ def perturbation_job(setting: Setting[Any, Any], estimator: Any) -> Job:
 
 
 def _simultaneous(design: Design, simulator: Simulator, common: bool) -> Estimates:
-    size = len(design.step)
+    size, inverse = len(design.step), frozen(1 / design.step)
+    swing = design.step if simulator.swing is None else simulator.swing
 
     def estimates(key: uint64, first: int, count: int) -> tuple[Floats, int]:
-        shifts = _random_signs(key, first, count, design.step)
+        shifts = _random_signs(key, first, count, swing)
         offsets, amounts = np.repeat(np.arange(count) * size, 2), np.tile([1.0, -1.0], count)
         keys = _episode_keys(key, first, count, 2, common)
         returns, steps = simulator.returns(Runs(keys, frozen(shifts.ravel()), offsets, amounts))
-        _divide_into(returns, shifts)
+        _signs_to_slopes(shifts, returns, inverse)
         return shifts, steps
 
     return estimates
@@ -98,11 +96,18 @@ def _fixed(design: Design, simulator: Simulator, common: bool) -> Estimates:
     offsets = np.append(np.arange(corners) * size, (corners + 1) * size - 1 - np.arange(size))
     reach = np.append(np.ones(corners), design.axial * design.step)
     offsets, amounts = np.repeat(offsets, 2), np.outer(reach, [1, -1]).ravel()
+    # One estimate can have any number of episodes, so they are run a bounded number at a time.
+    most = max(LANES, int(8 * CALL_COST / simulator.cost))
 
     def estimates(key: uint64, first: int, count: int) -> tuple[Floats, int]:
         keys = _episode_keys(key, first, count, len(offsets), common)
-        runs = Runs(keys, pool, np.tile(offsets, count), np.tile(amounts, count))
-        returns, steps = simulator.returns(runs)
+        columns = np.tile(offsets, count), np.tile(amounts, count)
+        returns, steps = np.empty(len(keys)), 0
+        for begin in range(0, len(keys), most):
+            part = slice(begin, begin + most)
+            runs = Runs(keys[part], pool, columns[0][part], columns[1][part])
+            returns[part], taken = simulator.returns(runs)
+            steps += taken
         with np.errstate(over="ignore", invalid="ignore"):
             return design.slopes((returns[::2] - returns[1::2]).reshape(count, -1)), steps
 
@@ -122,31 +127,38 @@ def _regressed(design: Design, simulator: Simulator, common: bool, points: int) 
     return estimates
 
 
-def _tabular(around: Neighbourhood) -> Simulator:
+def _tabular(around: Neighbourhood, signs: Floats | None) -> Simulator:
+    """`signs` is the step if every shift will be ±step, which saves a table all exponentials."""
     mdp, policy, features = around.setting.mdp, around.setting.policy, around.features
     cut = Weighing(int(Form.RETURN), mdp.gamma, alpha=mdp.gamma).sampled_steps(around.cut)
-    course, steps = make_course(mdp, cut), make_walker(policy, cut).mean_steps
+    steps = make_walker(policy, cut).mean_steps
+    course = make_course(mdp, cut, steps)
     base, logits = around.source.theta.ravel(), around.centring is None
     if logits:
         base = (base if features is None else features @ base).reshape(policy.probabilities.shape)
         base = np.where(mdp.offered, base, _EXCLUDED)
-    matrix = as_matrix(features)
+    matrix, swing = as_matrix(features), None
+    if signs is not None and features is None and signs.max() <= _MAX_LINEAR_STEP:
+        # exp(±c) = cosh c ± sinh c.
+        pi, logits = policy.probabilities.ravel(), False
+        base, swing = pi * np.cosh(signs), frozen(pi * np.sinh(signs))
     tilt = Tilt(frozen(base.ravel()), logits, (policy.layers > 1) * mdp.n_observations, matrix)
-    rows = base.size // mdp.n_actions
+    rows, widest = base.size // mdp.n_actions, max(base.size, around.size)
 
     def returns(runs: Runs) -> tuple[Floats, int]:
         found, own = np.empty(len(runs.keys)), tilt
         if features is not None:
             offsets, which = np.unique(runs.offsets, return_inverse=True)
             # Where the episodes take more steps than there are rows, work out each row once.
-            if len(offsets) * rows < len(found) * steps and len(offsets) * base.size <= _MAX_TABLE:
+            if len(offsets) * rows < len(found) * steps and len(offsets) * widest <= _MAX_TABLE:
                 table = apply_to_rows(matrix, _windows(runs.pool, offsets, around.size))
                 runs = runs._replace(pool=frozen(table.ravel()), offsets=which * base.size)
                 own = tilt._replace(features=Matrix())
         return found, run_episodes(course, own, runs, found)
 
     lookups = min(steps, rows) * len(matrix.values) / rows / 16
-    return Simulator(returns, steps, 4 + steps * STEP_COST * (1 + mdp.n_actions / 16) + lookups)
+    cost = 4 + steps * STEP_COST * (1 + mdp.n_actions / 16) + lookups
+    return Simulator(returns, steps, cost, swing)
 
 
 def _linear_quadratic(design: Design) -> Simulator:
@@ -187,20 +199,22 @@ def _random_signs(key: uint64, first: int, count: int, step: Floats) -> Floats:
     for i in range(count):
         own = child_key(child_key(key, first + i), _DESIGN_STREAM)
         for begin in range(0, len(step), 64):
-            bits = draw(own, begin // 64)
-            for bit in range(min(64, len(step) - begin)):
-                j = uint64(begin + bit)
-                shifts[i, j] = step[j] if (bits >> uint64(bit)) & uint64(1) else -step[j]
+            _sign(draw(own, begin // 64), step[begin : begin + 64], shifts[i, begin:])
     return shifts
 
 
+@kernel(_nrt=False)
+def _sign(bits: uint64, sizes: Floats, out: Floats) -> None:
+    for j in range(len(sizes)):
+        out[j] = sizes[j] * (1.0 - 2.0 * np.int64((bits >> uint64(j)) & uint64(1)))
+
+
 @kernel
-def _divide_into(returns: Floats, shifts: Floats) -> None:
-    """Turn each row of shifts into half the difference of its two returns, over the shifts."""
-    for i in range(len(shifts)):
+def _signs_to_slopes(signs: Floats, returns: Floats, inverse_step: Floats) -> None:
+    for i in range(len(signs)):
         half = (returns[2 * i] - returns[2 * i + 1]) / 2
-        for j in range(shifts.shape[1]):
-            shifts[i, j] = half / shifts[i, j]
+        for j in range(len(inverse_step)):
+            signs[i, j] = half * math.copysign(inverse_step[j], signs[i, j])
 
 
 @kernel

@@ -28,6 +28,8 @@ from tabpg.sampling.walk import draw_episodes, make_walker
 from tabpg.sampling.weigh import weigh
 
 MAX_BATCH_STEPS = 20_000_000
+# Steps that pass through the stages together, and so stay in cache between them.
+BLOCK_STEPS = 2**15
 
 
 class Targets(NamedTuple):
@@ -76,10 +78,16 @@ def regression_job(setting: TabularSetting, estimator: Any) -> Job:
         def estimate(episodes: Episodes, sums: Sums) -> None:
             _add_fits(scores, targets, episodes, _credit(targets, episodes, 1.0), batch, sums)
 
+    per_block = 1 + int(max(BLOCK_STEPS, size) / steps)
+
     def add(key: uint64, first: int, count: int, sums: Sums) -> int:
-        episodes = draw_episodes(walker, key, first * batch, count * batch)
-        estimate(episodes, sums)
-        return len(episodes.outcomes)
+        taken = 0
+        for begin in range(first, first + count, per_block):
+            batches = min(per_block, first + count - begin)
+            episodes = draw_episodes(walker, key, begin * batch, batches * batch)
+            estimate(episodes, sums)
+            taken += len(episodes.outcomes)
+        return taken
 
     return Job(add, size, finish, steps, cost)
 

@@ -46,8 +46,8 @@ def weak_job(setting: TabularSetting, estimator: Any, variance: bool) -> Job:
     weighing = Weighing(int(Form.RETURN), mdp.gamma, alpha=mdp.gamma)
     cut = weighing.sampled_steps(estimator.around(setting).cut)
     stopped = stopped_geometrically(policy) if mdp.gamma < 1 else policy
-    walker, course = make_walker(stopped, cut), make_course(mdp, cut)
-    make_walker(policy, cut)  # This refuses branches that are too long.
+    walker = make_walker(stopped, cut)
+    course = make_course(mdp, cut, make_walker(policy, cut).mean_steps)
     splitter = _splitter(stopped, estimator.common)
     tilt = Tilt(frozen(policy.probabilities.ravel()), False, splitter.layer_size)
     no_shift = frozen(np.zeros(tilt.base.size))
@@ -55,7 +55,7 @@ def weak_job(setting: TabularSetting, estimator: Any, variance: bool) -> Job:
     projector, finish = _branch_projector(policy, 2 * splits, variance)
 
     def branches(key: uint64, first: int, count: int, every: bool) -> tuple[Episodes, int, int]:
-        """Each estimate's branches as steps, with their weights; and the trunks' and their steps."""
+        """Each estimate's branches as weighted steps; then the steps of trunks and of branches."""
         trunks = draw_episodes(walker, uint64(child_key(key, _TRUNK_STREAM)), first, count)
         offsets, masses, keys, states, times, actions = _split(splitter, trunks, key, first, every)
         unmoved = no_shift, np.zeros(len(keys), np.int64), np.zeros(len(keys))
@@ -84,7 +84,7 @@ def _splitter(policy: BoundPolicy, common: bool) -> Splitter:
     others = np.zeros(centre.shape)
     others[:, 1:] += centre.cumsum(axis=1)[:, :-1]
     others[:, :-1] += centre[:, ::-1].cumsum(axis=1)[:, -2::-1]
-    tables = map(frozen, (centre, slope * others, (slope * others).sum(axis=1)))
+    tables = frozen(centre), frozen(slope * others), frozen((slope * others).sum(axis=1))
     indices = frozen(mdp.pairs // mdp.n_actions, np.int32), frozen(mdp.observation, np.int32)
     return Splitter(*tables, *indices, (policy.layers > 1) * mdp.n_observations, common)
 
