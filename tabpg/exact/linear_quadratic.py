@@ -252,14 +252,18 @@ def _gains_by_step(lq: LQ, horizon: int) -> Floats:
 
 def _stationary_gain(lq: LQ) -> Floats:
     shrink = np.sqrt(lq.gamma)
+    # SciPy fails on actions that are free and redundant, so it is given a small cost for them.
+    nudge = 1e-9 * (abs(lq.R + lq.B.T @ lq.Q @ lq.B).max() or 1) * np.eye(lq.action_size)
     try:
-        cost = solve_discrete_are(shrink * lq.A, shrink * lq.B, lq.Q, lq.R)
-        # Policy iteration is Newton's method here, so it both polishes and verifies.
-        for _ in range(20):
+        cost = solve_discrete_are(shrink * lq.A, shrink * lq.B, lq.Q, lq.R + nudge)
+        # Policy iteration is Newton's method here: it takes that cost off again, and verifies.
+        for _ in range(100):
             gain, previous = _greedy_gain(lq, cost), cost
             cost = stable_loop(bind_linear(lq, Deterministic(gain))).cost[0, 0, :-1, :-1]
             if abs(cost - previous).max() <= 1e-10 * abs(cost).max():
                 return _greedy_gain(lq, cost)
+    except ConvergenceError:
+        raise
     except ValueError:
         raise ModelError(
             "No stabilising gain is optimal: A has a mode that the discount does not outrun, and "

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import block_diag
 
-from tabpg.arrays import Floats
+from tabpg.arrays import Flags, Floats
 from tabpg.errors import ConvergenceError, NeverEndsError, PolicyError, TooLargeError
 from tabpg.models.lq import LQ, spectral_radius
 from tabpg.policies.linear import BoundLinear
@@ -73,7 +73,7 @@ class Loop:
         return spectral_radius(self.closed[:, 0, :-1, :-1].real)
 
     @cached_property
-    def stable(self) -> Floats:
+    def stable(self) -> Flags:
         """(k,): whether the discount or the horizon outruns the state's growth."""
         lq = self.policy.mdp
         if lq.horizon:
@@ -183,8 +183,8 @@ def shifted(table: Floats) -> Floats:
 
 def look_ahead(lq: LQ, ahead: Floats) -> Floats:
     """r + E z′ᵀ ahead z′ as a form in (x, u, 1), for each of a stack of forms in z."""
-    step = block_diag(np.hstack([lq.A, lq.B]), [[1]])
-    form = step.T @ ahead @ step - block_diag(lq.Q, lq.R, [[0]])
+    step = block_diag(np.hstack([lq.A, lq.B]), np.ones((1, 1)))
+    form = step.T @ ahead @ step - block_diag(lq.Q, lq.R, np.zeros((1, 1)))
     form[:, -1, -1] += _inner(ahead[:, :-1, :-1], lq.noise)
     return form
 
@@ -226,6 +226,7 @@ def require_finite_total(policy: BoundLinear) -> None:
             )
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def lyapunov(F: Floats, C: Floats) -> Floats:
     """X = C + F X Fᵀ, for stacks of stable F. The solution is verified, or this raises."""
     X = _power_series(F, C)
@@ -233,7 +234,7 @@ def lyapunov(F: Floats, C: Floats) -> Floats:
     for _ in range(4):
         residual = C + F @ X @ F.mT - X
         size = _largest(abs(C) + abs(F) @ abs(X) @ abs(F).mT)
-        if not (_largest(residual) > 1e-14 * F.shape[-1] * size).any():
+        if np.isfinite(size).all() and (_largest(residual) <= 1e-14 * F.shape[-1] * size).all():
             return (X + X.mT) / 2
         X = X + _power_series(F, residual)
     raise ConvergenceError(
@@ -243,7 +244,7 @@ def lyapunov(F: Floats, C: Floats) -> Floats:
 
 
 def _power_series(F: Floats, C: Floats) -> Floats:
-    """Σ Fʲ C Fʲᵀ, doubling the number of terms each time. One that overflows is left so."""
+    """Σ Fʲ C Fʲᵀ, doubling the number of terms each time."""
     for _ in range(64):
         C = C + F @ C @ F.mT
         F = F @ F

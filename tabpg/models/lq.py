@@ -96,7 +96,8 @@ class LQ(Printable):
         for key in changes.keys() - set(_OPTIONS):
             raise ModelError(f"A model has no setting {key!r}. {suggest(key, _OPTIONS)}")
         notes = [note for note in self.notes if note.partition(" ")[0] not in changes]
-        return type(self)(**self.options | {"notes": notes} | changes)
+        options: dict[str, Any] = self.options | {"notes": notes} | changes
+        return type(self)(**options)
 
     @property
     def objective(self) -> str:

@@ -15,6 +15,7 @@ from tabpg.jit import kernel
 from tabpg.sampling.accumulate import Sums, add_rows
 from tabpg.sampling.jobs import Job
 from tabpg.sampling.linear_quadratic_walk import (
+    ZERO,
     LinearWalker,
     combine,
     evaluate,
@@ -124,7 +125,7 @@ def lq_estimates(
         values = _end_to_end(tables.values, frames, width, bounds, by_lane, flat[1])
         valued = used if len(tables.last_values) else 0
         if valued:
-            evaluate(tables.last_values, steps, frames, steps * width, used, by_lane, np.int64(0))
+            evaluate(tables.last_values, steps, frames, steps * width, used, by_lane, ZERO)
         for lane in range(valued):
             last_values[lane] = by_lane[0, lane] if lengths[episodes[lane]] > tables.cut else 0.0
         weigh(tables.weighing, bounds, rewards, values, last_values[:valued], weights[:0], weights)
@@ -141,7 +142,7 @@ def _lengths(tables: LinearTables, key: uint64, first: int, count: int) -> Integ
     for index in range(count):
         lengths[index] = tables.cut + 1
         if tables.survival < 1:
-            chance = 1.0 - uniform(draw(child_key(key, first + index), np.int64(0)))
+            chance = 1.0 - uniform(draw(child_key(key, first + index), ZERO))
             survived = math.log(chance) / math.log(tables.survival) if tables.survival else 0.0
             lengths[index] = 1 + int(min(survived, tables.cut))
     return lengths
@@ -204,14 +205,14 @@ def _project(
     (n, width), m, lanes = walker.dynamics.shape, walker.actions, len(episodes)
     sums = np.zeros((walker.layers * m, n + 1, lanes))
     spreads, scores, credits = np.zeros((m, lanes)), new_rows(m, lanes), new_rows(m, lanes)
-    zero, live, discount = np.int64(0), lanes, 1.0
+    live, discount = lanes, 1.0
     for t in range(offsets[1]):
         while offsets[live] - offsets[live - 1] <= t:
             live -= 1
         here = t * width
         if not walker.stds:
-            combine(tables.noise_score, frames, here, live, scores, zero)
-            combine(tables.reward_slope, frames, here, live, credits, zero)
+            combine(tables.noise_score, frames, here, live, scores, ZERO)
+            combine(tables.reward_slope, frames, here, live, credits, ZERO)
         for action in range(m):
             if walker.stds:
                 for lane in range(live):

@@ -4,7 +4,7 @@ A step's frame is a few rows of one array, with a column per lane so that every 
 Its rows are x, the constant 1, u, the exploration ε, and the standard normals behind the noise.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import uint64
@@ -20,6 +20,9 @@ LANES = 128
 MOST_ENTRIES = 4_000_000
 # Of an episode key's draws, number 0 is kept for the episode's length.
 _FIRST_DRAW = 1
+# A literal argument would compile a kernel a second time.
+ZERO: Any = np.int64(0)
+_ONE: Any = np.int64(1)
 
 Keys = NDArray[uint64]
 
@@ -82,10 +85,9 @@ def walk_returns(
     walker: LinearWalker, thetas: Floats, keys: Keys, steps: int, returns: Floats
 ) -> None:
     """Write the return of episode `keys[i]` under `thetas[i]` into `returns[i]`."""
-    lanes, width = lanes_for(walker, len(keys), np.int64(1)), walker.dynamics.shape[1]
-    frames, controls = new_frames(walker, np.int64(1), lanes), new_controls(walker, lanes)
+    lanes, width = lanes_for(walker, len(keys), _ONE), walker.dynamics.shape[1]
+    frames, controls = new_frames(walker, _ONE, lanes), new_controls(walker, lanes)
     rewards = np.empty((1, lanes))
-    zero = np.int64(0)
     for first in range(0, len(keys), lanes):
         own, totals = keys[first : first + lanes], returns[first : first + lanes]
         for lane in range(len(own)):
@@ -96,7 +98,7 @@ def walk_returns(
         for t in range(steps):
             here = (t & 1) * width
             advance(walker, controls, own, t, frames, here, width - here)
-            evaluate(walker.reward, zero, frames, here, len(own), rewards, zero)
+            evaluate(walker.reward, ZERO, frames, here, len(own), rewards, ZERO)
             for lane in range(len(own)):
                 totals[lane] += discount * rewards[0, lane]
             discount *= walker.gamma
@@ -166,7 +168,7 @@ def begin(walker: LinearWalker, keys: Keys, frames: Floats) -> None:
         # With n odd, the pair's spare number goes where the first action is about to be written.
         spare = width + row + 1 if row + 1 < n else n + 1
         fill_normals(keys, _FIRST_DRAW + row, frames, width + row, spare)
-    combine(walker.start, frames, width, len(keys), frames, np.int64(0))
+    combine(walker.start, frames, width, len(keys), frames, ZERO)
 
 
 @kernel(fastmath={"contract"}, _nrt=False)

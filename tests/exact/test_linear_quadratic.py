@@ -162,7 +162,15 @@ def test_no_nearby_gain_beats_the_optimum(name):
 
 def test_free_actions_are_optimised_too():
     for horizon in (None, 3):
-        assert_allclose(optimal_lq(LQ(0.7, 1, 1, 0, horizon=horizon)).J, -1)
+        for B in (1, [1, 1]):
+            assert_allclose(optimal_lq(LQ(0.7, B, 1, 0, horizon=horizon)).J, -1)
+
+
+def test_a_system_too_ill_conditioned_to_verify_is_refused():
+    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(3, 3)))[0]
+    A = turn @ (np.diag([0.9, 0.85, -0.8]) + np.triu(np.full((3, 3), 1e3), 1)) @ turn.T
+    with pytest.raises(TabpgError, match="residual check"):
+        solve_lq(LQ(A, np.ones(3), 1, 1, gamma=1), Deterministic(np.zeros(3)))
 
 
 @pytest.mark.parametrize("name", CASES)

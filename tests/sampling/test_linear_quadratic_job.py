@@ -14,6 +14,8 @@ from tests import naive_lq
 from tests.naive_lq import DOUBLE_INTEGRATOR, SCALAR, random_case
 
 KEY = np.uint64(7)
+# In standard errors: a false alarm has a chance of 0.1% among this file's thousand comparisons.
+LIMIT = 4.9
 WRONG = -np.diag([3.0, 0.5, 1.0])
 EXPLORING = {
     "endless": random_case(0, gamma=0.6),
@@ -62,9 +64,11 @@ def estimates(walker, tables, theta, count, first=0):
 @pytest.mark.parametrize("name", EXPLORING)
 def test_unbiased_estimators_find_the_gradient(name, spec):
     lq, policy = EXPLORING[name]
-    truth, found = tabpg.solve(lq, policy).gradient, tabpg.sample(lq, policy, spec, n=60_000)
+    truth, found = tabpg.solve(lq, policy).gradient, tabpg.sample(lq, policy, spec, n=90_000)
     assert (
-        errors(found.mean, found.stderr, truth) < 4 < errors(found.mean, found.stderr, 1.2 * truth)
+        errors(found.mean, found.stderr, truth)
+        < LIMIT
+        < errors(found.mean, found.stderr, 1.2 * truth)
     )
     exact = linear_moments(setting_for(lq, policy), as_estimator(spec))
     assert_allclose(exact.mean, truth, rtol=1e-11)
@@ -76,10 +80,10 @@ def test_unbiased_estimators_find_the_gradient(name, spec):
 def test_biased_estimators_find_their_exact_mean(name, estimator):
     lq, policy = EXPLORING[name]
     exact = linear_moments(setting_for(lq, policy), as_estimator(estimator))
-    found = tabpg.sample(lq, policy, estimator, n=150_000)
+    found = tabpg.sample(lq, policy, estimator, n=225_000)
     assert exact.biased
-    assert errors(found.mean, found.stderr, exact.mean) < 4
-    assert errors(found.mean, found.stderr, exact.target) > 4
+    assert errors(found.mean, found.stderr, exact.mean) < LIMIT
+    assert errors(found.mean, found.stderr, exact.target) > LIMIT
 
 
 @pytest.mark.parametrize(
@@ -89,12 +93,12 @@ def test_biased_estimators_find_their_exact_mean(name, estimator):
 def test_model_based_is_unbiased_only_with_the_rewards_slope(name, options):
     lq, policy = DETERMINISTIC[name]
     lq = lq.replace(R=10 * lq.R)
-    truth, n = naive_lq.gradient(lq, policy, 60), 40_000
+    truth, n = naive_lq.gradient(lq, policy, 60), 60_000
     walker, tables = prepared(lq, policy, ModelBased(**options))
     flat = tables._replace(reward_slope=tabpg.arrays.frozen(0 * tables.reward_slope))
     whole, lacking = (estimates(walker, own, policy.theta, n) for own in (tables, flat))
-    assert errors(whole.mean(axis=0), whole.std(axis=0) / np.sqrt(n), truth) < 4
-    assert errors(lacking.mean(axis=0), lacking.std(axis=0) / np.sqrt(n), truth) > 8
+    assert errors(whole.mean(axis=0), whole.std(axis=0) / np.sqrt(n), truth) < LIMIT
+    assert errors(lacking.mean(axis=0), lacking.std(axis=0) / np.sqrt(n), truth) > 2 * LIMIT
     assert_allclose(tabpg.moments(lq, policy, ModelBased(**options)).mean, truth, rtol=1e-10)
 
 
@@ -178,7 +182,7 @@ def test_a_solutions_V_serves_as_a_baseline():
 def test_a_growing_state_is_followed_until_its_rewards_fade():
     lq, policy = LQ(1.1, 1, 1, 1, gamma=0.8), Gaussian(0.008, 0.5)
     truth, found = tabpg.solve(lq, policy).gradient, tabpg.sample(lq, policy, "gae", n=30_000)
-    assert errors(found.mean, found.stderr, truth) < 4 and not found.notes
+    assert errors(found.mean, found.stderr, truth) < LIMIT and not found.notes
     late, early = (  # 0.8¹⁰⁴ < 1e-10
         linear_moments(setting_for(lq, policy), Reinforce(max_steps=steps)).mean
         for steps in (found.steps // found.n, 104)
@@ -224,7 +228,7 @@ def test_returns_average_to_J_under_each_rows_own_theta(case):
     keys = np.random.default_rng(0).bit_generator.random_raw(n)
     returns = lq_returns(bound, np.tile(thetas, (n, 1)), keys.repeat(3), 50).reshape(n, 3)
     J = [naive_lq.objective(lq, policy, theta) for theta in thetas]
-    assert errors(returns.mean(axis=0), returns.std(axis=0) / np.sqrt(n), J) < 4
+    assert errors(returns.mean(axis=0), returns.std(axis=0) / np.sqrt(n), J) < LIMIT
     assert_allclose(returns[:, 0], returns[:, 2], rtol=1e-13)
     assert np.corrcoef(returns.T)[0, 1] > 0.8
 
