@@ -1,0 +1,76 @@
+"""`tabpg train`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import tabpg
+from tabpg.cli import shared
+
+
+def _count(name: str, default: int, text: str) -> Any:
+    return click.option(name, type=shared.Count(), default=default, show_default=True, help=text)
+
+
+@click.command()
+@shared.model_options()
+@click.option(
+    "-e",
+    "--estimator",
+    metavar="SPEC",
+    multiple=True,
+    help="An estimator, or exact, ppo or online-actor-critic.  "
+    "[default: reinforce, or gpomdp for average reward]",
+)
+@_count("--updates", 200, "How many to make.")
+@_count("--batch", 16, "Estimates per update.")
+@click.option("--rate", type=float, default=0.01, show_default=True, help="The step size.")
+@click.option(
+    "--optimizer",
+    metavar="SPEC",
+    default="sgd",
+    show_default=True,
+    help="sgd, robbins-monro, adam, natural or trust-region, as in adam:beta1=0.8.",
+)
+@_count("--seeds", 128, "How many runs, from --seed on.")
+@_count("--record-every", 1, "Updates between records.")
+@click.option("--entropy", type=float, default=0.0, help="The weight of an entropy bonus.")
+@click.option("--expected", is_flag=True, help="Follow the estimator's exact mean, with no noise.")
+@click.option("--moments", is_flag=True, help="Record its exact bias and variance too.")
+@click.option("--thetas", is_flag=True, help="Record the parameters too.")
+@click.option("--floor", type=float, help="The least std of a Gaussian policy.")
+@click.option("--out", metavar="FILE", help="Also save to an .npz file, which --theta reads.")
+@shared.theta_option
+@shared.plot_option
+@shared.run_options
+def train(
+    mdp: Any,
+    estimator: tuple[str, ...],
+    theta: str | None,
+    out: str | None,
+    plot: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Train many seeds, and score each exactly."""
+    from tabpg.studies.learning.result import require_npz
+
+    if len(estimator) > 1:
+        raise tabpg.TabpgError("train takes one estimator. For several, use tabpg sweep.")
+    shared.check_plot_path(plot)
+    if out is not None:
+        require_npz(out)
+        if not Path(out).parent.is_dir():
+            raise tabpg.TabpgError(f"--out is {out!r}, whose folder does not exist. Create it.")
+    policy = shared.read_policy(mdp, theta)
+    default = "gpomdp" if getattr(mdp, "average", False) else "reinforce"
+    with shared.progress_bar() as progress:
+        training = tabpg.train(mdp, policy, *estimator or [default], progress=progress, **options)
+    if out:
+        training.save(out)
+    shared.emit(training, as_json)
+    if plot:
+        from tabpg.report.saving import save_plot
+
+        save_plot(training, plot)

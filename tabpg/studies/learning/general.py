@@ -1,0 +1,80 @@
+"""The general route: the loop's stages done in Python, by `solve` and by any estimator's job."""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tabpg.arrays import Floats
+from tabpg.errors import NeverEndsError, PolicyError
+from tabpg.estimators.base import Estimator
+from tabpg.estimators.dispatch import moments
+from tabpg.estimators.likelihood import GPOMDP
+from tabpg.estimators.options import true_values
+from tabpg.estimators.setting import Setting, setting_for
+from tabpg.exact.dispatch import solve
+from tabpg.exact.finite import distributions
+from tabpg.models.mdp import MDP
+from tabpg.sampling.accumulate import Tally
+from tabpg.sampling.jobs import chunk_tallies
+from tabpg.sampling.routing import job_for
+from tabpg.studies.learning.state import STEPS, UPDATES, Run, Truth
+
+
+@dataclass(frozen=True)
+class Task:
+    """What is being trained. `expected` follows the method's exact mean in place of samples."""
+
+    start: Setting[Any, Any]
+    method: Estimator
+    batch: int
+    entropy: float
+    expected: bool
+
+    def at(self, theta: Floats) -> Setting[Any, Any]:
+        policy = self.start.policy
+        return setting_for(self.start.mdp, policy.source.with_theta(theta.reshape(policy.shape)))
+
+
+def supply_truth(task: Task, setting: Setting[Any, Any], truth: Truth) -> None:
+    mdp, policy, solution = setting.mdp, setting.policy, setting.truth
+    truth.J[0], truth.gradient[:] = solution.J, solution.gradient.ravel()
+    if task.entropy:
+        truth.bonus[:] = solve(mdp, policy, task.entropy).gradient.ravel() - truth.gradient
+        if not np.isfinite(truth.bonus).all():
+            raise PolicyError("The entropy has no gradient where a probability is 0. Raise floor.")
+    if not isinstance(mdp, MDP):
+        loop = solution.loop
+        tables = (truth.values, -loop.cost), (truth.visits, loop.per_layer(loop.visits))
+        for target, table in tables:
+            target.ravel()[:] = table.ravel()[: target.size]
+        return
+    if len(truth.values):
+        method = task.method
+        beta = isinstance(method, GPOMDP) and not task.expected
+        truth.values[:] = method.beta_values(setting) if beta else true_values(setting)  # type: ignore[attr-defined]
+    if len(truth.visits):
+        timed = policy.layers > 1
+        truth.visits[:] = distributions(policy, mdp.gamma, policy.layers) if timed else solution.rho
+        if not np.isfinite(truth.visits[:, ~mdp.ends]).all():
+            raise NeverEndsError("Some episodes never end, so the Fisher matrix is infinite.")
+
+
+def supply_estimate(
+    task: Task, setting: Setting[Any, Any], run: Run, step_limit: int, out: Floats
+) -> bool:
+    """Fill `out`, or return False if the episodes have grown too long to be drawn."""
+    if task.expected:
+        out[:] = moments(setting.mdp, setting.policy, task.method).mean.ravel()
+        return True
+    job = job_for(setting, task.method, variance=False)
+    if job.steps > step_limit:
+        return False
+    first = int(run.counts[UPDATES]) * task.batch
+    tallies = chunk_tallies(job, run.key, range(first, first + task.batch), False, 1)
+    with np.errstate(over="ignore", invalid="ignore"):
+        tally = reduce(Tally.merge, tallies)
+        out[:] = job.finish(tally.mean).ravel()
+    run.counts[STEPS] += tally.steps
+    return True

@@ -1,0 +1,130 @@
+"""What `train` can follow besides an estimator: the true gradient, PPO and an actor-critic."""
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tabpg.arrays import flag, floats, fraction, whole
+from tabpg.errors import EstimatorError, TabpgError, suggest
+from tabpg.estimators.base import Estimator
+from tabpg.estimators.likelihood import GAE
+from tabpg.estimators.rule import Weighing
+from tabpg.estimators.specs import CLASS_NAMES, MAX_SPEC_LENGTH, as_estimator
+
+# Under average reward nothing ends, so a learner takes paths of this many steps.
+PATH_STEPS = 100
+MAX_EPOCHS = 1000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TrueGradient(Estimator):
+    name = "exact"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Learner(Estimator):
+    """Advantages by GAE. A learned critic moves `critic_rate` of the way to each batch's fit."""
+
+    lam: float = 0.95
+    critic_rate: float = 0.5
+    discount_states: bool = True
+    max_steps: int | None = None
+    critic: ClassVar[str] = "learned"
+    epochs: ClassVar[int] = 1
+    clip: ClassVar[float] = 0.0
+
+    def __post_init__(self) -> None:
+        checked = GAE(self.lam, discount_states=self.discount_states, max_steps=self.max_steps)
+        self._store(
+            lam=checked.lam,
+            max_steps=checked.max_steps,
+            critic_rate=fraction(self.critic_rate, "critic_rate", EstimatorError),
+            discount_states=flag(self.discount_states, "discount_states", EstimatorError),
+        )
+
+    @property
+    def advantages(self) -> GAE:
+        """The estimator of the first epoch, but for its critic."""
+        return GAE(self.lam, 0.0, discount_states=self.discount_states, max_steps=self.max_steps)
+
+    def path_weighing(self) -> tuple[Weighing, int]:
+        """How a path is weighed under average reward, and its steps."""
+        steps = self.max_steps or PATH_STEPS
+        return self.advantages.weighing(1.0)._replace(scale=1 / steps), steps
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class OnlineActorCritic(Learner):
+    """Σ γᵗ ψ δ, with a critic that starts at 0 and learns by TD(λ) from the same episodes."""
+
+    name = "online-actor-critic"
+    lam: float = 0.0
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PPO(Learner):
+    """`epochs` steps up the clipped surrogate of each batch, after Schulman et al. (2017)."""
+
+    name = "ppo"
+    clip: float = 0.2  # type: ignore[misc]
+    epochs: int = 4  # type: ignore[misc]
+    critic: str = "exact"  # type: ignore[misc]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        epochs = whole(self.epochs, "epochs", error=EstimatorError)
+        self._store(epochs=epochs, clip=amount(self.clip, "clip", EstimatorError))
+        if epochs > MAX_EPOCHS:
+            raise EstimatorError(f"epochs is {epochs:,}; the limit is {MAX_EPOCHS:,}. Lower it.")
+        if not isinstance(self.critic, str) or self.critic not in ("exact", "learned"):
+            raise EstimatorError(f"ppo's critic is {self.critic!r}; it must be exact or learned.")
+        if self.critic == "exact" and self.critic_rate != Learner.critic_rate:
+            raise EstimatorError("critic_rate is for a critic that learns. Add critic=learned.")
+
+
+METHODS = {kind.name: kind for kind in (TrueGradient, PPO, OnlineActorCritic)}
+
+
+def as_method(estimator: Any) -> Estimator:
+    """From anything that `sample` takes as an estimator, or a spec of one of `METHODS`."""
+    if not isinstance(estimator, str):
+        return as_estimator(estimator)
+    name = spec_name(estimator, [*METHODS, *CLASS_NAMES], "estimator", EstimatorError)
+    if name not in METHODS:
+        return as_estimator(estimator)
+    known = [field.name for field in dataclasses.fields(METHODS[name])]
+    return METHODS[name](**spec_options(estimator, known, EstimatorError))
+
+
+def spec_name(spec: str, names: Collection[str], what: str, error: type[TabpgError]) -> str:
+    if len(spec) > MAX_SPEC_LENGTH:
+        raise error(f"A spec has at most {MAX_SPEC_LENGTH:,} characters. Shorten it.")
+    name = spec.lower().partition(":")[0].strip().replace("_", "-")
+    if name not in names:
+        raise error(f"There is no {what} {name!r}. {suggest(name, names, 24)}")
+    return name
+
+
+def spec_options(spec: str, known: Collection[str], error: type[TabpgError]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for item in filter(str.strip, spec.lower().partition(":")[2].split(",")):
+        key, _, text = (part.strip() for part in item.partition("="))
+        key = key.replace("-", "_")
+        if key not in known:
+            remedy = suggest(key, known) if known else "It takes none."
+            raise error(f"{spec!r} has no option {key!r}. {remedy}")
+        if key in options or not text:
+            raise error(f"In {spec!r}, give {key} once, in the form {key}=value.")
+        try:
+            options[key] = float(text)
+        except ValueError:
+            options[key] = {"true": True, "false": False, "none": None}.get(text, text)
+    return options
+
+
+def amount(value: Any, what: str, error: type[TabpgError] = TabpgError) -> float:
+    """One finite number that is not negative."""
+    if isinstance(value, bool | str | None) or floats(value, what, error).ndim or value < 0:
+        raise error(f"{what} is {value!r}; it must be a number, 0 or more.")
+    return float(value)
