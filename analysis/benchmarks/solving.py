@@ -4,6 +4,7 @@ Both sides start from a model that is already built, and from theta. tabpg's ans
 reference, since it comes with an error bound; a row is printed only if some peer agrees with it.
 """
 
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -25,8 +26,9 @@ Run = Callable[[], np.ndarray]
 def rows(quick: bool) -> Iterator[Row]:
     yield from autodiff_rows(20 if quick else 1000)
     for states in (200,) if quick else (200, 2000, 100_000, 1_000_000):
-        methods = ["bicgstab", "gmres", *(["dense LU"] if states <= 2000 else [])]
-        methods += ["splu"] if states <= 200 else []
+        # Each method is left out beyond the size at which it has fallen far behind.
+        most = {"bicgstab": np.inf, "gmres": 100_000, "dense LU": 2000, "splu": 200}
+        methods = [method for method in most if states <= most[method]]
         yield gradient_row(f"Garnet, {states:,} states", garnet(states), methods)
     for side in (15,) if quick else (50, 300, 1000):
         methods = ["bicgstab", "splu", *(["gmres"] if side <= 300 else [])]
@@ -38,13 +40,15 @@ def rows(quick: bool) -> Iterator[Row]:
 
 
 def race(work: str, ours: Run, peers: dict[str, Run], target: float) -> Row:
-    """Time `ours` and the peers whose answer agrees with it."""
-    truth, times, wrong = ours(), {}, []
+    """Time `ours` and the peers whose answer agrees with it. One far behind is run only once."""
+    times: dict[str, float] = {}
+    truth, wrong = ours(), []
     for name, peer in peers.items():
-        if abs(peer() - truth).max() <= AGREEMENT * abs(truth).max():
-            times[name] = best_time(peer, repeats=200, patience=1.0)
-        else:
+        begin = time.perf_counter()
+        if not abs(peer() - truth).max() <= AGREEMENT * abs(truth).max():
             wrong.append(name)
+        elif time.perf_counter() - begin < 1 + 2 * min(times.values(), default=np.inf):
+            times[name] = best_time(peer, repeats=200, patience=1.0)
     if not times:
         raise RuntimeError(f"No peer agrees with tabpg on {work}.")
     fastest = min(times, key=times.__getitem__)

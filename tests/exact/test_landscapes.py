@@ -28,6 +28,7 @@ def test_the_corridor_over_a_grid():
     assert result.thetas.shape == thetas.shape and "10,050 points" in repr(result)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Raised only when the JIT is off.
 @pytest.mark.parametrize("options", [{}, {"average": True}])
 def test_an_escape_too_rare_for_a_float_is_not_taken_for_none(options):
     """The last state is reached for certain, after some 1e500 steps."""
