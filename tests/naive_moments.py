@@ -1,5 +1,6 @@
 """Random cases for the exact moments, and slow twins of what naive.py lacks."""
 
+import dataclasses
 from collections import defaultdict
 
 import numpy as np
@@ -19,12 +20,22 @@ def random_policy(kind, mdp, rng):
         table = sp.csr_array(features) if kind == "sparse" else features.reshape(*shape, 3)
         return tabpg.Gibbs(table, rng.normal(0, 0.5, 3))
     if kind == "direct":
-        return tabpg.Direct(rng.dirichlet(np.full(actions, 5), rows))
+        table = rng.dirichlet(np.full(actions, 5), rows) * mdp.offered
+        return tabpg.Direct(table / np.maximum(table.sum(axis=1, keepdims=True), 1e-9))
     if kind == "kernel":
         gram = np.exp(-abs(np.subtract.outer(np.arange(rows), np.arange(rows))))
         return tabpg.Kernel(gram, rng.normal(0, 0.5, shape))
     layers = (mdp.horizon,) if kind == "per-step" and mdp.horizon else ()
     return tabpg.Softmax(rng.normal(0, 0.5, (*layers, *shape)))
+
+
+def with_gaps(mdp):
+    """State 0 loses an action, and the last state becomes terminal but stays a possible start."""
+    rows = mdp.columns
+    reward = np.where((rows.state == 0) & (rows.action == 0), -np.inf, rows.reward)
+    columns = dataclasses.replace(rows, reward=reward)
+    terminal = [mdp.n_states - 1] * (mdp.n_states > 2)
+    return tabpg.MDP.from_columns(columns, mdp.n_states, mdp.n_actions, terminal, **mdp.options)
 
 
 @st.composite
@@ -47,6 +58,8 @@ def cases(draw, horizons=(None, 1, 2, 3), kinds=("total", "reinforce", "q", "gae
         horizon=horizon,
         gamma=pick(0.0, 0.5, 0.8, 0.9, *[1.0, 1.0] * bool(horizon)),
     )
+    if mdp.fully_observed and pick(True, False):
+        mdp = with_gaps(mdp)
     policy = random_policy(pick(*POLICIES), mdp, rng)
     layers = pick((), (horizon,)) if horizon else ()
     table, payoffs = (

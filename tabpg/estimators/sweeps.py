@@ -217,7 +217,9 @@ class Sweeps:
         """The parameters in a block."""
         process = self.process
         rows = max(process.steps * process.mdp.n_states, process.pi.size)
-        return max(1, min(FIELD_SIZE // rows, CUT_WIDTH if process.graph.cut else UNCUT_WIDTH))
+        # Large solves gain from many columns, while the rest of the work is quadratic in them.
+        uncut = min(UNCUT_WIDTH, max(UNCUT_WIDTH // 4, process.mdp.n_states // 2))
+        return max(1, min(FIELD_SIZE // rows, CUT_WIDTH if process.graph.cut else uncut))
 
     def blocks(self, returning: bool) -> Iterator[Block]:
         (columns, _), width = self.work(returning), self.width

@@ -47,11 +47,13 @@ def test_sources_match_conditioning_on_each_draw(case):
 @given(cases(horizons=[None]))
 def test_no_cut_is_the_limit_of_a_late_cut(case):
     mdp, policy, estimator = case
-    uncut, cut = (dataclasses.replace(estimator, max_steps=steps) for steps in (None, 1500))
+    discounted = estimator.weighing(mdp.gamma).alpha < 1
+    late = 1500 if discounted else 10_000
+    uncut, cut = (dataclasses.replace(estimator, max_steps=steps) for steps in (None, late))
     try:
         found = tabpg.moments(mdp, policy, uncut)
     except tabpg.NeverEndsError:
-        assert not estimator.weighing(mdp.gamma).alpha < 1
+        assert not discounted
         return
     expected = tabpg.moments(mdp, policy, cut)
     assert_close(found.mean, expected.mean)
