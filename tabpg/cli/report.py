@@ -1,0 +1,44 @@
+"""`tabpg report`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import tabpg
+from tabpg.cli import shared
+from tabpg.display import plain
+
+
+@click.command()
+@shared.model_options()
+@click.option(
+    "-e",
+    "--estimator",
+    "estimators",
+    metavar="SPEC",
+    multiple=True,
+    help="An estimator, such as gae:lam=0.9. Repeat it for more.  [default: a standard set]",
+)
+@click.option("-n", type=shared.Count(), help="Estimates per sample.  [default: a second's worth]")
+@shared.theta_option
+@click.option("--out", metavar="FILE", default="report.html", show_default=True, help="The page.")
+@shared.run_options
+def report(
+    mdp: Any,
+    estimators: tuple[str, ...],
+    theta: str | None,
+    out: str,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Write a model's solution, comparison and plots as one HTML page."""
+    from tabpg.report.page import write_report
+
+    if Path(out).is_dir() or not Path(out).parent.is_dir():
+        raise tabpg.TabpgError(f"--out is {out!r}; it must name a file in a folder that exists.")
+    policy = shared.read_policy(mdp, theta)
+    with shared.progress_bar() as progress:
+        written = write_report(mdp, out, policy, estimators or None, progress=progress, **options)
+    shared.emit(written, as_json)
+    click.echo(f"The report is in {plain(out)}", err=True)

@@ -1,0 +1,117 @@
+"""A row per estimator: where its estimates land, and what accuracy costs."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from tabpg.arrays import whole
+from tabpg.display import percent
+from tabpg.estimators.figures import norm
+from tabpg.report import style
+from tabpg.report.resampling import Resampler
+from tabpg.report.wording import amount, batch_phrase, target_word
+from tabpg.studies.assessment import Assessment
+
+Rows = Sequence[Assessment]
+REPEATS = 100
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+def overview(ax: Axes, rows: Rows, batch: int | None = None, repeats: int = REPEATS) -> None:
+    """`spread` on the left and `cost` on the right, in the space that `ax` had."""
+    style.resize(ax, width=10.0)
+    if spec := ax.get_subplotspec():
+        left, right = spec.subgridspec(1, 2, width_ratios=(3, 2), wspace=0.04)
+        ax.set_subplotspec(left)
+        beside = ax.figure.add_subplot(right)
+    else:
+        x, y, width, height = ax.get_position().bounds
+        ax.set_position((x, y, 0.56 * width, height))
+        beside = ax.figure.add_axes((x + 0.6 * width, y, 0.4 * width, height))
+    spread(ax, rows, batch, repeats)
+    cost(beside, rows)
+    beside.tick_params(labelleft=False)
+    beside.set_ylabel("")
+    reading = "further left is better"
+    style.heading(beside, _cost_title(rows), reading)
+
+
+def spread(ax: Axes, rows: Rows, batch: int | None = None, repeats: int = REPEATS) -> None:
+    """Fresh batch means, each reduced to its length along the target."""
+    repeats, fewest = whole(repeats, "repeats"), min(row.n for row in rows)
+    # Unless asked, the plot draws no more than the comparison did.
+    affordable = 10 ** int(math.log10(max(fewest / repeats, 1)))
+    batch = min(affordable, 100) if batch is None else whole(batch, "batch")
+    setting, target = rows[0].sample.setting, target_word(row.target_name for row in rows)
+    relative = has_yardstick(rows)
+    noisiest = int(np.argmax(sum(row.variance for row in rows)))
+    jitter = 0.56 * (np.arange(repeats) * _GOLDEN % 1 - 0.5)
+    for index, row in enumerate(rows):
+        means = Resampler(row.sample).means(batch, repeats)
+        if relative:
+            size = norm(row.target)
+            places = [np.vdot(mean / size, row.target / size) for mean in means]
+        else:
+            places = [(mean - row.target).flat[noisiest] for mean in means]
+        ax.plot(places, index + jitter, **style.points(index), markersize=3.6, alpha=0.6, mew=0)
+    truth = float(relative)
+    ax.axvline(truth, color=style.INK, linewidth=1.2)
+    style.name_rows(ax, [row.name for row in rows], 0.42)
+    ax.set_ylim(top=-1.0)
+    style.remark(ax, f"the true {target}", (truth, -0.72), xytext=(4, 0))
+    if relative:
+        along = f"length along the true {target}, which is 1"
+    else:
+        along = f"error in {style.shortened(setting.policy.parameter_name(noisiest))}"
+    title = f"Each dot is {batch_phrase(batch)}"
+    style.label(ax, title, along, "estimator", setting.mdp, grid="x")
+
+
+def cost(ax: Axes, rows: Rows) -> None:
+    """The environment steps that a 10% error needs, or the variance where the target is 0."""
+    relative = has_yardstick(rows)
+    values = [row.steps_needed if relative else total_variance(row) for row in rows]
+    shown = [value for value in values if 0 < value < math.inf] or [1.0, 100.0]
+    low, high = math.log10(min(shown)), math.log10(max(shown))
+    left = 10.0 ** math.floor(low - 0.3)
+    ax.set(xscale="log", xlim=(left, 10 ** (high + 0.45 * (high - math.log10(left)) + 0.4)))
+    for index, (row, value) in enumerate(zip(rows, values, strict=True)):
+        drawn = 0 < value < math.inf
+        if drawn:
+            ax.hlines(index, left, value, color=style.colour(index), linewidth=2)
+            ax.plot(value, index, **style.points(index), markersize=7)
+        text = amount(value) if value < math.inf else "never" if relative else "infinite"
+        place = (value if drawn else left, index)
+        if flaw := _flaw(row):
+            style.remark(ax, flaw, place, xytext=(7, -6), color=style.MUTED, fontsize=8)
+        style.remark(ax, text, place, xytext=(7, 4 if flaw else 0))
+    style.name_rows(ax, [row.name for row in rows], 0.42)
+    ax.set_ylim(top=-1.0)
+    ax.minorticks_off()
+    x = "environment steps" if relative else "total variance of one estimate"
+    exact = all(row.exact_variance is not None for row in rows)
+    x += " (exact)" if exact else " (sampled)"
+    style.label(ax, _cost_title(rows), x, "estimator", rows[0].sample.setting.mdp, grid="x")
+
+
+def has_yardstick(rows: Rows) -> bool:
+    """Whether errors can be shares of the target, which is so unless one is 0."""
+    return all(row.error is not None for row in rows)
+
+
+def total_variance(row: Assessment) -> float:
+    """Exact where that is known."""
+    return row.total_variance if row.exact_total_variance is None else row.exact_total_variance
+
+
+def _cost_title(rows: Rows) -> str:
+    return "What a 10% error costs" if has_yardstick(rows) else "Variance, as the truth is 0"
+
+
+def _flaw(row: Assessment) -> str:
+    if row.verdict == "biased":
+        share = row.error if row.moments is None else row.relative_bias
+        return "biased" if share is None else f"{percent(share)} bias"
+    return "infinite variance" * (math.isinf(total_variance(row)) and row.error is not None)

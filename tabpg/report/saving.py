@@ -1,0 +1,51 @@
+"""Plots as files."""
+
+import os
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from tabpg.errors import TabpgError
+from tabpg.files import atomic_write
+from tabpg.report import style
+from tabpg.report.plots import plot
+
+DOTS_PER_INCH = 200
+# With no date in it, the same plot is the same file.
+_METADATA: dict[str, Any] = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
+
+
+def save_plot(result: Any, path: str | os.PathLike[str], **options: Any) -> None:
+    """Draw a result to a .png, .svg or .pdf file. The options are those of its `.plot`."""
+    _format_of(path)
+    save_figure(plot(result, style.new_axes(), **options), path)
+
+
+def save_figure(figure: Figure | Axes, path: str | os.PathLike[str]) -> None:
+    """Write a figure, or the figure that holds some axes, to a .png, .svg or .pdf file."""
+    extension = _format_of(path)
+    with atomic_write(path) as file:
+        render(figure, file, extension)
+
+
+def render(figure: Figure | Axes, file: BinaryIO, extension: str) -> None:
+    whole: Any = figure.figure.figure if isinstance(figure, Axes) else figure
+    # Many journals refuse the Type 3 fonts that a PDF would otherwise get.
+    with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "tabpg"}):
+        whole.savefig(
+            file,
+            format=extension,
+            dpi=DOTS_PER_INCH,
+            bbox_inches="tight",
+            metadata=_METADATA[extension],
+        )
+
+
+def _format_of(path: str | os.PathLike[str]) -> str:
+    extension = Path(path).suffix.lower().removeprefix(".")
+    if extension not in _METADATA:
+        raise TabpgError(f"Cannot draw to {os.fspath(path)!r}. End it in .png, .svg or .pdf.")
+    return extension

@@ -1,0 +1,157 @@
+"""The look of every plot, for your own figures too. Nothing here touches Matplotlib's settings."""
+
+import re
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.transforms import offset_copy
+
+from tabpg.display import plain
+
+# Six of Okabe and Ito's colours, a wine and a grey. Black is kept for the truth.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#777777")
+MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">")
+DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
+INK, MUTED, FAINT = "#1a1a1a", "#555555", "#e6e6e6"
+SEQUENTIAL, DIVERGING = "viridis", "RdBu"
+SMALL, NORMAL, LARGE = 9, 10, 11
+WIDTH, HEIGHT = 6.0, 4.2
+LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+"""Keywords under which Matplotlib draws text as it was typed."""
+
+_LONGEST_NAME = 44
+_CHARACTER_WIDTH = 0.56 / 72  # In inches, per point of font size.
+_UNLABELLED = re.compile(r"_(child|container)\d+|_nolegend_|")
+
+
+class Sheet(Figure):
+    """A figure that holds one plot, which may therefore choose its size."""
+
+
+def new_axes(width: float = WIDTH, height: float = HEIGHT) -> Axes:
+    """Axes on a figure of their own, which needs no display and which pyplot does not track."""
+    return Sheet((width, height), layout="constrained").add_subplot()
+
+
+def resize(ax: Axes, width: float | None = None, height: float | None = None) -> None:
+    """Set the figure's size in inches, unless the figure is the caller's own."""
+    if isinstance(figure := ax.figure, Sheet):
+        figure.set_size_inches(width or figure.get_figwidth(), height or figure.get_figheight())
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def points(index: int) -> dict[str, Any]:
+    """Keywords of `ax.plot` for the markers of a series, with no line."""
+    return line(index) | {"linestyle": "none", "marker": MARKERS[index % len(MARKERS)]}
+
+
+def line(index: int) -> dict[str, Any]:
+    """Keywords of `ax.plot` for the line of a series. It differs from others even in grey."""
+    return {"color": colour(index), "linestyle": DASHES[index % len(DASHES)], "linewidth": 1.6}
+
+
+def label(ax: Axes, title: str, x: str, y: str, model: Any = None, grid: Any = "both") -> None:
+    """Title and label the axes, with the name and objective of `model` under the title.
+
+    `grid` is "x", "y", "both" or None.
+    """
+    heading(ax, title, *([] if model is None else [model.title]))
+    ax.set_xlabel(_wrapped(ax, x, NORMAL), fontsize=NORMAL, **LITERAL)
+    ax.set_ylabel(plain(y), fontsize=NORMAL, **LITERAL)
+    ax.tick_params(labelsize=SMALL, color=MUTED)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.spines[:].set_color(MUTED)
+    ax.set_axisbelow(True)
+    if grid:
+        ax.grid(True, axis=grid, color=FAINT, linewidth=0.7)
+
+
+def heading(ax: Axes, *lines: str) -> None:
+    text = "\n".join(_wrapped(ax, part, LARGE) for part in lines if part)
+    ax.set_title(text, fontsize=LARGE, **LITERAL)
+
+
+def name_ticks(ax: Axes, axis: str, names: Sequence[str], **text: Any) -> None:
+    """Put names at 0, 1, 2, ... along the axis "x" or "y"."""
+    chosen = ax.xaxis if axis == "x" else ax.yaxis
+    chosen.set_ticks(range(len(names)), list(map(shortened, names)), **LITERAL, **text)
+
+
+def name_rows(ax: Axes, names: Sequence[str], inches_each: float = 0.36) -> None:
+    """Make the y axis a list that reads downwards, and the figure tall enough for it."""
+    name_ticks(ax, "y", names)
+    ax.set_ylim(len(names) - 0.5, -0.5)
+    ax.tick_params(axis="y", length=0)
+    resize(ax, height=max(1.7 + inches_each * len(names), 2.6))
+
+
+def legend(ax: Axes, extra: Sequence[Artist] = ()) -> None:
+    """A key under the axes, to all that has a label, even one that begins with an underscore."""
+    drawn: list[Any] = [*ax.lines, *ax.patches, *ax.collections, *ax.containers, *extra]
+    handles = [item for item in drawn if not _UNLABELLED.fullmatch(item.get_label() or "")]
+    if not handles:
+        return
+    names = [shortened(handle.get_label(), 2 * _LONGEST_NAME) for handle in handles]
+    room = _characters(ax, SMALL)
+    columns = max(
+        (count for count in (2, 3, 4) if _key_width(names, count) <= room and count <= len(names)),
+        default=1,
+    )
+    drop = 36 + 12 * ax.get_xlabel().count("\n")
+    below = offset_copy(ax.transAxes, ax.figure.figure, y=-drop, units="points")
+    previous = ax.get_legend()
+    key = ax.legend(
+        handles,
+        ["?"] * len(handles),
+        loc="upper center",
+        bbox_to_anchor=(0.5, 0),
+        bbox_transform=below,
+        ncols=columns,
+        fontsize=SMALL,
+        frameon=False,
+        handlelength=2.6,
+        columnspacing=1.2,
+        borderaxespad=0,
+    )
+    for text, name in zip(key.get_texts(), names, strict=True):
+        text.set(text=textwrap.fill(name, room - 6), **LITERAL)
+    added = len(names) / columns if previous is None else 1 / columns
+    resize(ax, height=ax.figure.figure.get_figheight() + 0.19 * added)
+
+
+def remark(ax: Axes, text: str, at: tuple[float, float], **keywords: Any) -> None:
+    """Small text just to the right of a point."""
+    defaults = {"xytext": (7, 0), "va": "center", "color": INK, "fontsize": SMALL} | LITERAL
+    ax.annotate(plain(text), at, textcoords="offset points", **(defaults | keywords))
+
+
+def shortened(name: str, most: int = _LONGEST_NAME) -> str:
+    """A name that would crowd out the plot loses its middle."""
+    name = plain(name)
+    return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
+
+
+def _key_width(names: list[str], columns: int) -> int:
+    rows = -(-len(names) // columns)
+    return sum(max(map(len, names[at : at + rows])) + 8 for at in range(0, len(names), rows))
+
+
+def _characters(ax: Axes, size: float) -> int:
+    """About how many characters fit across the axes, once their tick labels have made room."""
+    whole = ax.figure.bbox.width / ax.figure.dpi
+    spec = ax.get_subplotspec()
+    inches = ax.get_position(original=True).width * whole / (0.775 if spec else 1)
+    names = [text for text in ax.get_yticklabels() if not text.get_parse_math()]
+    margin = max((len(text.get_text()) for text in names), default=0) * SMALL * _CHARACTER_WIDTH
+    return max(int((inches - margin - 0.7) / (size * _CHARACTER_WIDTH)), 30)
+
+
+def _wrapped(ax: Axes, text: str, size: float) -> str:
+    return textwrap.fill(plain(text), _characters(ax, size), break_on_hyphens=False)
