@@ -9,7 +9,7 @@ import numpy as np
 from tabpg.arrays import Floats, flag, fraction, frozen, whole
 from tabpg.errors import EstimatorError
 from tabpg.estimators import options
-from tabpg.estimators.base import Estimator, NotExactError
+from tabpg.estimators.base import Estimator
 from tabpg.estimators.options import TUNED_BASELINES, Table
 from tabpg.estimators.rule import Form, Rule, Weighing
 from tabpg.estimators.setting import Setting, TabularSetting
@@ -49,7 +49,9 @@ class LikelihoodRatio(Estimator):
         from tabpg.estimators.recursions import rule_moments
 
         if not isinstance(setting.mdp, MDP):
-            raise NotExactError(f"{self.spec} has exact moments on tabular models only.")
+            from tabpg.estimators.linear_rule import linear_moments
+
+            return linear_moments(setting, self)
         return rule_moments(self.rule(setting), self, setting)
 
 

@@ -172,26 +172,8 @@ KEYS = st.sampled_from(
     "job models estimators seeds gamma horizon average start memory exact".split()
 )
 VALUES = st.sampled_from(
-    [
-        '"forest"',
-        '"gae"',
-        '"none"',
-        '"{"',
-        '""',
-        "2",
-        "-1",
-        "0.5",
-        "nan",
-        "true",
-        "[]",
-        "[1, 2]",
-        '["a", 1]',
-        "[[1]]",
-        "{a = 1}",
-        "2020-01-01",
-        '"x.csv"',
-        '"~nobody/x.csv"',
-    ]
+    """2 "forest" "gae" "none" "{" "" -1 0.5 nan true [] [1,2] ["a",1] [[1]] {a=1} 2020-01-01
+    "x.csv" "~nobody/x.csv" """.split()
 )
 
 
