@@ -48,7 +48,8 @@ def test_sources_match_conditioning_on_each_draw(case):
 def test_no_cut_is_the_limit_of_a_late_cut(case):
     mdp, policy, estimator = case
     discounted = estimator.weighing(mdp.gamma).alpha < 1
-    late = 1500 if discounted else 10_000
+    # Without a discount, or with weights that nearly undo it, the sums settle slowly.
+    late = 1500 if discounted and not vars(estimator).get("behaviour") else 15_000
     uncut, cut = (dataclasses.replace(estimator, max_steps=steps) for steps in (None, late))
     try:
         found = tabpg.moments(mdp, policy, uncut)
