@@ -94,7 +94,7 @@ def _collect(
 
 
 def _recording(probe: Probe, logs: list[_Log], seed: int) -> Callable[[], Any]:
-    """A maker of environments that log their steps. Each is seeded unless the collector seeds it."""
+    """A maker of environments that log their steps, and are seeded from the start."""
     mdp = probe.mdp.replace(horizon=probe.cut)
     mdp.to_gymnasium()  # It says so if Gymnasium is missing.
     import gymnasium
@@ -106,7 +106,7 @@ def _recording(probe: Probe, logs: list[_Log], seed: int) -> Callable[[], Any]:
             logs.append(self.log)
             self.env.reset(seed=1000 * seed + len(logs))
 
-        def reset(self, **keywords: Any) -> Any:  # type: ignore[override]
+        def reset(self, **keywords: Any) -> Any:
             self.state, info = self.env.reset(**keywords)
             self.log.starts.append(len(self.log.outcomes))
             return self.state, info

@@ -18,6 +18,7 @@ from tabpg.estimators.multisets import multisets
 DEFAULT_SAMPLE = 40_000
 # What all the probes may cost together, and what one model may if nothing smaller will do.
 USUAL_CALLS, MAX_CALLS, MAX_EPISODES = 400, 20_000, 400_000
+USUAL_FRAMEWORK_CALLS = 120  # A call to PyTorch or JAX takes far longer.
 _SAMPLED_CELLS = 4_000_000
 
 
@@ -56,9 +57,11 @@ class Design:
 
     def affordable(self, probes: list[Probe], least: int) -> list[Probe]:
         """The probes that fit the usual budget, or else the `least` smallest, or else none."""
+        options = self.bench.options
+        budget = USUAL_CALLS if options.backend == "numpy" else USUAL_FRAMEWORK_CALLS
         chosen: list[Probe] = []
         for probe in probes:
-            if sum(map(self.calls, [*chosen, probe])) <= USUAL_CALLS:
+            if sum(map(self.calls, [*chosen, probe])) <= budget:
                 chosen.append(probe)
         if len(chosen) < least:
             chosen = sorted(probes, key=self.calls)[:least]

@@ -1,25 +1,27 @@
 """The search for the fewest known faults that reproduce a function's numbers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tabpg.checks.faults import FAULTS, Fault
+from tabpg.checks.formula import SUM_OPTIONS, Formula
 from tabpg.checks.free_terms import FREE_FAULTS, FreeFault, state_baseline
 from tabpg.checks.matching import Columns, Match, Matcher
 from tabpg.checks.readings import readings
-from tabpg.checks.reference import SUM_OPTIONS, Formula
 
-# Pairs are searched only while formulas times cells stays below this.
-_MAX_WORK = 10**8
-# Where a free term of the first kind fits, one of the second, which has more room, says no more.
+# Pairs are searched from the closest readings on, until formulas times cells passes this.
+_MAX_WORK = 3_000_000
+_MAX_WITH_FREE_TERMS = 400
+_CRITIC = frozenset({"values", "next_values", "last_values", "bootstrapped_rewards"})
+# These free terms have one coefficient each. Where one fits, those with more room say no more.
 _NARROWER = ("undeclared-term", "kl-estimate-as-loss", "flipped-entropy-sign")
 
 
 class Explanation(NamedTuple):
-    """`match` is the correct formula `reading` with the faults `names`. `amount` sizes a free one."""
+    """`match` is the correct `reading` with the faults `names`. `amount` sizes a free term."""
 
     names: frozenset[str]
     reading: Formula
@@ -33,7 +35,7 @@ class _Candidate(NamedTuple):
     formula: Formula
 
 
-def features(matcher: Matcher, coupled: bool, read: Iterable[str]) -> frozenset[str]:
+def features(matcher: Matcher, coupled: bool, read: Collection[str]) -> frozenset[str]:
     """What a fault's `needs` are checked against."""
     options = matcher.options
     holds = {
@@ -51,9 +53,13 @@ def features(matcher: Matcher, coupled: bool, read: Iterable[str]) -> frozenset[
 
 
 class Diagnosis:
-    def __init__(self, matcher: Matcher, present: frozenset[str]) -> None:
-        self.matcher, self.present = matcher, present
+    def __init__(self, matcher: Matcher, coupled: bool, read: Collection[str]) -> None:
+        """`read` names the fields that the function used."""
+        self.matcher = matcher
+        self.present = present = features(matcher, coupled, read)
         self.readings = readings(matcher.options)
+        possible = [formula for formula in self.readings if _can_be(formula, read)]
+        self.readings = matcher.by_likeness(possible or self.readings)
         # Under "unbiased", any baseline of the state and the time may come with the fault.
         self.lawful: tuple[Columns, ...] = (state_baseline,) * ("formula" not in present)
         self._acting: dict[Formula, list[Fault]] = {}
@@ -61,6 +67,8 @@ class Diagnosis:
     def explain(self, depth: int = 2) -> list[Explanation]:
         """Every way of fitting with the fewest faults: at most `depth`, and those allowed."""
         allowed = set(self.matcher.options.allow)
+        if not any(run.output.any() for run in self.matcher.runs):
+            return []
         for count in range(depth + 1 + bool(allowed and depth > 1)):
             found = self._fitting(self._candidates(count, allowed if count > depth else None))
             if not found and 0 < count <= depth:
@@ -93,7 +101,7 @@ class Diagnosis:
         return found
 
     def _with_free_terms(self, count: int) -> list[Explanation]:
-        candidates = self._candidates(count)
+        candidates = self._candidates(count)[:_MAX_WITH_FREE_TERMS]
         faults = [fault for fault in FREE_FAULTS if fault.needs <= self.present]
         # What a lawful baseline explains is not to be blamed on terms that include one.
         narrow = [fault for fault in faults if fault.name in _NARROWER]
@@ -137,19 +145,19 @@ class Diagnosis:
         )
 
     def _faults(self, reading: Formula) -> list[Fault]:
-        """The faults that change this formula's numbers, and one form only of any that agree."""
+        """The faults that change this formula's numbers."""
         key = reading._replace(discounted=False, discounted_terms=True, minus_values=False, kl="k1")
         if key not in self._acting:
             present = self.present | {reading.base}
             summed = reading.base in ("gae", "returns")
-            seen, self._acting[key] = set(), []
+            self._acting[key] = []
             own = self._fingerprint(key)
             for fault in FAULTS:
-                if fault.needs <= present and (summed or not SUM_OPTIONS & fault.changes.keys()):
-                    mark = self._fingerprint(key._replace(**fault.changes))
-                    if mark != own and (fault.names, mark) not in seen:
-                        seen.add((fault.names, mark))
-                        self._acting[key].append(fault)
+                applies = fault.needs <= present and (
+                    summed or not SUM_OPTIONS & fault.changes.keys()
+                )
+                if applies and self._fingerprint(key._replace(**fault.changes)) != own:
+                    self._acting[key].append(fault)
         return self._acting[key]
 
     def _fingerprint(self, formula: Formula) -> bytes:
@@ -158,9 +166,20 @@ class Diagnosis:
         return (np.round(numbers, 9) + 0.0).tobytes()
 
 
-def _merged(faults: tuple[Fault, ...]) -> dict[str, object] | None:
+def _can_be(formula: Formula, read: Collection[str]) -> bool:
+    """Whether a function that read these fields had what the formula needs."""
+    if formula.base == "given":
+        return "advantages" in read
+    if formula.base == "gae" and "advantages" in read:
+        return True
+    needs_critic = formula.base == "gae" or formula.minus_values
+    has_rewards = "rewards" in read or "bootstrapped_rewards" in read
+    return has_rewards and not (needs_critic and _CRITIC.isdisjoint(read))
+
+
+def _merged(faults: tuple[Fault, ...]) -> dict[str, Any] | None:
     """The changes of all the faults, unless two contradict each other or are forms of one."""
-    changes: dict[str, object] = {}
+    changes: dict[str, Any] = {}
     names: set[str] = set()
     for fault in faults:
         if names.intersection(fault.names):

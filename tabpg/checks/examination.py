@@ -1,5 +1,6 @@
 """Putting one function through the probes: its survey, its habits and its expectation."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator
 from functools import cached_property
@@ -10,15 +11,30 @@ from tabpg.checks import survey
 from tabpg.checks.bench import Bench
 from tabpg.checks.designs import Design, longest_episode, sample_size
 from tabpg.checks.expectation import Finding, Measurement, judge_exactly, judge_sample, measure
+from tabpg.checks.formula import Formula
+from tabpg.checks.levels import express
 from tabpg.checks.matching import band
+from tabpg.checks.options import Options
 from tabpg.checks.probes import Probe, cut_row_probe, rich_probes, small_probes
 from tabpg.checks.readings import targets
-from tabpg.checks.subject import InvalidError, Run, Subject
+from tabpg.checks.reference import Reference
+from tabpg.checks.subject import TOLERANCE, InvalidError, Run, Subject
 from tabpg.checks.trials import Trial
 from tabpg.checks.wording import named_scales
 
 COUPLED_BATCH = 4
 _MEASURED_CELLS, _COMPARED_CELLS = 200_000, 20_000
+
+
+class _Twin(Subject):
+    """A formula, in full precision, standing in for a function that it matches."""
+
+    def __init__(self, formula: Formula, options: Options) -> None:
+        self.formula, self.options, self.tolerance = formula, options, TOLERANCE
+
+    def run(self, trial: Trial) -> Run:
+        weights = Reference(trial, self.options).weights(self.formula)
+        return Run(trial, express(self.options.level, trial, *weights))
 
 
 class Examination:
@@ -73,7 +89,7 @@ class Examination:
     @property
     def coupled(self) -> bool:
         """Whether one episode's output can depend on another."""
-        return bool(self.options.group) or not self.habits.separable
+        return bool(self.options.group) or (self.habits.repeatable and not self.habits.separable)
 
     @cached_property
     def design(self) -> Design:
@@ -133,6 +149,14 @@ class Examination:
             return judge_exactly(measurements, self.subject.tolerance)
         scales = list(self.scales(self.design).values())
         return judge_sample(measurements, self.options, self.subject.tolerance, scales)
+
+    def hides_bias(self, formula: Formula) -> bool:
+        """Whether the function's low precision is all that lets this faulty formula pass."""
+        if self.subject.tolerance <= TOLERANCE or not self.habits.repeatable:
+            return False
+        twin = copy.copy(self)
+        twin.subject = _Twin(formula, self.options)
+        return twin.expectation().outcome == "biased"
 
     def further_trials(self) -> tuple[Iterator[Trial], bool]:
         """The rest of the user's own model, for a formula; and whether they are the whole of it."""

@@ -14,7 +14,7 @@ from tabpg.display import SHOWN_ROWS, Printable, Summary, rounded
 _QUANTITIES = {
     "advantages": "weight",
     "targets": "value target",
-    "loss": "−∂loss/∂logit, for the action whose entry is furthest off",
+    "loss": "worst entry of −∂loss/∂logits",
     "gradient": "gradient",
 }
 

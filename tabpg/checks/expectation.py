@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tabpg.arrays import Floats
+from tabpg.checks.formula import Formula
 from tabpg.checks.levels import express, term_sizes, unit_gradients
 from tabpg.checks.options import Options
 from tabpg.checks.probes import Probe
 from tabpg.checks.readings import bootstraps, lacks_discount
-from tabpg.checks.reference import Formula, Reference
+from tabpg.checks.reference import Reference
 from tabpg.checks.subject import Subject
 from tabpg.checks.trials import Trial
 from tabpg.sampling.significance import Judgement, judge, largest_event
@@ -99,20 +100,21 @@ def judge_exactly(measurements: list[Measurement], tolerance: float) -> Finding:
 def judge_sample(
     measurements: list[Measurement], options: Options, tolerance: float, scales: list[float]
 ) -> Finding:
-    """Test the differences from the closest formula of each target, at 1 and at the named `scales`."""
+    """Test the differences from each target's closest formula, at 1 and at the named `scales`."""
     joined = {formula: _joined(measurements, formula) for formula in measurements[0].tallies}
     for formula, tally in joined.items():
         scale = _snapped(_ratio(tally.ur.sum(), tally.rr.sum()), tolerance)
         if scale > 0 and _mean_square(tally, scale).sum() <= (10 * tolerance) ** 2 * tally.uu.sum():
             # It agrees on every unit drawn, so only events too rare to draw are in doubt.
             first = measurements[0]
-            result = unseen_events(first.probe, first.units * first.size, first.tallies[formula].r)
-            return Finding(result[0], formula, scale, measurements, False, detectable=result[1])
+            drawn, seen = first.units * first.size, first.tallies[formula].r
+            outcome, share = unseen_events(first.probe, drawn, seen)
+            return Finding(outcome, formula, scale, measurements, False, detectable=share)
     classes: dict[object, list[Formula]] = {}
     for f in joined:
         key = bootstraps(f, options), lacks_discount(f, options), f.kl, f.discounted_terms
         classes.setdefault(key, []).append(f)
-    for scale in (1.0, *scales, None):
+    for scale in (1.0, *scales, 0.0):  # 0 stands for a scale that is fitted.
         findings = []
         for members in classes.values():
             mean = joined[members[0]]
@@ -133,8 +135,8 @@ def judge_sample(
 
 
 def unseen_events(probe: Probe, episodes: int, seen: Floats | None = None) -> tuple[str, float]:
-    """For a function that is right on all the episodes drawn: the outcome, and the bias left open."""
-    size = np.linalg.norm(_yardstick(probe, seen), keepdims=True)
+    """For a function that is right on every episode drawn: the outcome, and the bias left open."""
+    size = np.array([np.linalg.norm(_yardstick(probe, seen))])
     result = judge(size, 0 * size, episodes, size, float(np.max(largest_event(probe.setting))))
     return result.verdict, _ratio(result.detectable, size[0])
 
@@ -199,5 +201,5 @@ def _snapped(scale: float, tolerance: float) -> float:
     return 1.0 if abs(scale - 1) <= tolerance else scale
 
 
-def _ratio(top: float | np.floating, bottom: float | np.floating) -> float:
+def _ratio(top: Any, bottom: Any) -> float:
     return float(top / bottom) if bottom else 0.0

@@ -1,4 +1,4 @@
-"""The known faults. Each is a small change to the reference, in the forms that it takes in practice."""
+"""The known faults. Each is a small change to the reference, in each of its usual forms."""
 
 from itertools import product
 from typing import Any, NamedTuple
@@ -28,10 +28,12 @@ CAUSES = {
     "adapter's, if it passes `episode_starts` where `done` belongs.",
     "stale-last-value": "The last value of a row is stale or missing. Evaluate the critic after "
     "the last step. The fault may equally be the adapter's, if it doesn't pass `last_values`.",
-    "rewards-a-step-late": "Rewards are a step late, or early: rewards[t] is what actions[t] earned. "
-    "The fault may equally be the adapter's, if the function counts time differently.",
-    "discounted-not-summed": "Rewards are discounted but never summed over the rest of the episode.",
-    "lambda-ignored": "λ (lambda) is ignored. If the function supports one value, pin it with lam=.",
+    "rewards-a-step-late": "Rewards are a step late, or early: rewards[t] is what actions[t] "
+    "earned. The fault may equally be the adapter's, if the function counts time differently.",
+    "discounted-not-summed": "Rewards are discounted but never summed over the rest of the "
+    "episode.",
+    "lambda-ignored": "λ (lambda) is ignored. If the function supports one value, pin it with "
+    "lam=.",
     "gamma-missing-from-trace": "γ (gamma) is missing from the trace. If the function has no "
     "discount by design, pin gamma=1.",
     "stale-value-targets": "The value targets are built from stale advantages. Add the values to "
@@ -42,8 +44,8 @@ CAUSES = {
     "depends on each action. Leave the episode out, or use an earlier batch.",
     "bootstrap-from-padding": "The last step of a row bootstraps from padding. Use `next_values`, "
     "masked where the step terminated.",
-    "return-reset-at-masked-tokens": "The return is reset at masked tokens inside an episode. Carry "
-    "the sum across them.",
+    "return-reset-at-masked-tokens": "The return is reset at masked tokens inside an episode. "
+    "Carry the sum across them.",
     "normalised-within-episode": "The weights are normalised within an episode, which can even "
     "reverse the gradient's sign.",
     "divided-by-group-deviation": "The weights are divided by the standard deviation of the group "
@@ -52,7 +54,8 @@ CAUSES = {
     "for less. Divide by a constant.",
     "token-mean": "It takes a token mean per batch or micro-batch, and that divisor depends on the "
     "sample. Divide by a constant, such as the number of episodes.",
-    "advantage-not-detached": "The advantage is not detached, so the gradient flows through it too.",
+    "advantage-not-detached": "The advantage is not detached, so the gradient flows through it "
+    "too.",
     "outer-product-broadcast": "Shape (N,) is broadcast against (N, 1), so every step meets every "
     "advantage.",
     "flipped-sign": "The sign is flipped, so it descends the return. The fault may equally be the "
@@ -60,9 +63,10 @@ CAUSES = {
     "flipped-entropy-sign": "The sign of the entropy is flipped, so the bonus is a penalty.",
     "max-for-min-in-clip": "The clip takes the max where PPO takes the min.",
     "kl-estimate-as-loss": "A KL estimate is differentiated as a loss. The gradient of k1 has mean "
-    "0, and k3's is that of KL(reference ‖ π). Use k2, or k1 detached and times the log-probability.",
-    "undeclared-term": "There is an entropy bonus or a KL penalty other than the one declared. Give "
-    "its coefficient as entropy= or kl=.",
+    "0, and k3's is that of KL(reference ‖ π). Use k2, or k1 detached and times the "
+    "log-probability.",
+    "undeclared-term": "There is an entropy bonus or a KL penalty other than the one declared. "
+    "Give its coefficient as entropy= or kl=.",
 }
 
 
@@ -99,10 +103,15 @@ _PARTS = [
 _OUTER = [
     f"{scope}: {power}"
     for scope in ("call", "call, all", "line", "line, all", "column, all")
-    for power in range(2 if scope.endswith("all") else 3)
+    for power in range(2 if scope.endswith(", all") else 3)
 ]
 _STARTS = "not episode_starts"
-_FROM_PADDING = {"needs": "padded", "shifted": True, "limit": "never", "last_value": ["", "zero"]}
+_FROM_PADDING: dict[str, Any] = {
+    "needs": "padded",
+    "shifted": True,
+    "limit": "never",
+    "last_value": ["", "zero"],
+}
 
 FAULTS: list[Fault] = [
     *_forms("time-limit-as-termination", limit="never"),
@@ -121,7 +130,8 @@ FAULTS: list[Fault] = [
     *_forms("bootstrap-from-reset-state", "padded", limit_value="first"),
     *_forms("bootstrap-from-state-before-action", limit_value="current"),
     *_forms("bootstrap-from-state-before-action", ahead="current"),
-    *_forms("bootstrap-where-both-flags", limit="truncated"),
+    *_forms("bootstrap-where-both-flags", both_flags=True),
+    *_forms("no-terminal-mask", live="not truncated", both_flags=True),
     *_forms("no-terminal-mask", live="not cut"),
     *_forms("no-terminal-mask", "unpadded", live=["not cut", "always"], shifted=True),
     *_forms(
@@ -171,12 +181,14 @@ FAULTS: list[Fault] = [
     *_forms("return-reset-at-masked-tokens", "holes", trace_stops=["next mask", "mask"]),
     *_forms("return-reset-at-masked-tokens", "holes", trace_stops="next mask", live="next mask"),
     *_forms("normalised-within-episode", centre=["episode", "episode, all"]),
-    *_forms("normalised-within-episode", centre=["episode", ""], deviation="episode", ddof=[0, 1]),
+    *_forms(
+        "normalised-within-episode", centre=["episode", ""], own_deviation="episode", ddof=[0, 1]
+    ),
     *_forms(
         "normalised-within-episode",
         "padded",
         centre="episode, all",
-        deviation="episode, all",
+        own_deviation="episode, all",
     ),
     *_forms("divided-by-group-deviation", "coupled", deviation="totals"),
     *_forms("divided-by-group-deviation", "coupled", deviation=["call", "group"], ddof=[0, 1]),

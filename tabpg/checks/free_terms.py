@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tabpg.arrays import Floats, Integers
+from tabpg.checks.formula import DEFAULT_CLIP
 from tabpg.checks.levels import express
 from tabpg.checks.matching import Columns
 from tabpg.checks.reference import Reference
@@ -49,8 +50,10 @@ def _table(reference: Reference, *keys: Integers, factor: str = "") -> Floats | 
 
 
 def state_baseline(reference: Reference) -> Floats | None:
-    """Any function of the state and the time. It is no fault."""
-    return _table(reference, reference.trial["states"], reference.trial["t"])
+    """Any function of the state and the time, or of less on a large model. It is no fault."""
+    states, t = reference.trial["states"], reference.trial["t"]
+    tables = (_table(reference, *keys) for keys in ((states, t), (states,), (0 * t,)))
+    return next((table for table in tables if table is not None), None)
 
 
 def _action_baseline(reference: Reference, factor: str) -> Floats | None:
@@ -66,15 +69,15 @@ def _fitted_baseline(reference: Reference, by: str, factor: str) -> Floats | Non
     return _table(reference, group, *(trial[key] for key in by.split()), factor=factor)
 
 
-def _attached(reference: Reference, factor: str) -> Floats | None:
+def _attached(reference: Reference, factor: str, by_ratio: bool) -> Floats | None:
     """The gradient through an advantage that depends on the logits, times what multiplies it."""
     trial = reference.trial
     states = _indicators(reference, trial["states"])
     if states is None:
         return None
     partner = trial.logp
-    if reference.options.expect == "ppo":
-        low, high = reference.options.clip or (0.2, 0.2)
+    if by_ratio:
+        low, high = reference.options.clip or DEFAULT_CLIP
         ratio = np.exp(trial.logp - trial["old_logp"])
         clipped = np.clip(ratio, 1 - low, 1 + high)
         partner = np.where(
@@ -83,7 +86,10 @@ def _attached(reference: Reference, factor: str) -> Floats | None:
     partner = partner * _factor(reference, factor)
     directions = np.eye(trial.scores.shape[1])
     of_state = np.einsum("sc,ka->skca", states * partner, directions)
-    of_action = express("loss", trial, np.array([partner, partner * trial["advantages"]]))
+    # An advantage may hold the log-probability, be multiplied by a ratio, or hold a KL penalty.
+    weights = [partner, reference.kl_weights("k1") * _factor(reference, factor)]
+    weights += [] if by_ratio else [partner * trial["advantages"]]
+    of_action = express("loss", trial, np.array(weights))
     return np.vstack([of_state.reshape(-1, of_action.shape[1]), of_action])
 
 
@@ -105,7 +111,7 @@ _ENTROPIES: list[Columns] = [partial(_entropy, factor=factor) for factor in _FAC
 
 FREE_FAULTS = [
     *_forms(
-        "action-dependent-baseline", "", [partial(_action_baseline, factor=f) for f in _FACTORS[:2]]
+        "action-dependent-baseline", "", [partial(_action_baseline, factor=f) for f in _FACTORS]
     ),
     *_forms(
         "same-batch-baseline",
@@ -116,7 +122,11 @@ FREE_FAULTS = [
             for factor in _FACTORS[:2]
         ],
     ),
-    *_forms("advantage-not-detached", "loss", [partial(_attached, factor=f) for f in _FACTORS]),
+    *_forms(
+        "advantage-not-detached",
+        "loss",
+        [partial(_attached, factor=f, by_ratio=r) for r in (False, True) for f in _FACTORS],
+    ),
     *_forms("flipped-entropy-sign", "loss no-entropy", _ENTROPIES, -1),
     *_forms("undeclared-term", "loss no-entropy", _ENTROPIES, 1),
     *_forms("undeclared-term", "entropy", _ENTROPIES),

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from tabpg.checks.matching import Match, Matcher
 from tabpg.checks.options import DEFAULT_GROUP, Options
 from tabpg.checks.readings import readings
 from tabpg.checks.ruling import Ruling, best_match, rule
-from tabpg.checks.subject import InvalidError, Run, Subject
+from tabpg.checks.subject import TOLERANCE, InvalidError, Run, Subject
 from tabpg.checks.survey import uses_group_ids
 from tabpg.checks.verdict import Verdict
 from tabpg.errors import EstimatorError
@@ -102,13 +102,13 @@ def _verdict(name: str, examination: Examination, notes: list[str]) -> Verdict:
         exact=exact,
         method=method,
         notes=(*verdict.notes, *notes, *_habits(examination), *_bias(finding, verdict, options)),
-        not_exercised=wording.not_exercised(options, trials, subject.read),
+        not_exercised=wording.not_exercised(options, trials, subject.read, finding),
         **_figures(finding, verdict),
     )
 
 
-def _compare(examination: Examination) -> tuple[Sequence[Run], Match | None, bool, str, bool]:
-    """The runs, the reading that fits them, whether that is exact, how it was found, and if in doubt."""
+def _compare(examination: Examination) -> tuple[list[Run], Match | None, bool, str, bool]:
+    """The runs, the reading that fits, whether that is exact, the method, and if it is in doubt."""
     options, subject, runs = examination.options, examination.subject, examination.runs
     formulas = readings(options)
     passed = best_match(Matcher(runs, options, subject.tolerance).matches(formulas))
@@ -162,6 +162,9 @@ def _habits(examination: Examination) -> list[str]:
             "It treats its whole batch as one group, so it was called with one prompt at a time. "
             "The verdict does not hold for a batch of several."
         )
+    if not options.tolerance and examination.subject.tolerance > TOLERANCE:
+        error = wording.percent(5 * examination.subject.tolerance)
+        notes.append(f"It works in half precision, so an error below {error} could go unseen.")
     if not habits.repeatable:
         notes.append(
             "It gave different numbers for the same batch, so it is random or has a state."

@@ -45,7 +45,8 @@ def term_sizes(trial: Trial, magnitudes: Floats) -> Floats:
     policy = trial.probe.policy
     entries = trial.policy_rows * policy.mdp.n_actions + trial["actions"]
     weights = magnitudes * trial.chances[trial.unit] / trial.size
-    return np.bincount(entries, weights, policy.probabilities.size) @ abs(policy.scores)
+    scores: Any = policy.scores
+    return np.bincount(entries, weights, policy.probabilities.size) @ abs(scores)
 
 
 def _credit(trial: Trial, weights: Floats, actions: Any) -> sp.csr_array:
@@ -58,8 +59,8 @@ def _credit(trial: Trial, weights: Floats, actions: Any) -> sp.csr_array:
 
 
 def _product(credit: sp.csr_array, matrix: Any) -> Any:
-    result = credit if matrix is None else credit @ matrix
-    if not sp.issparse(result):
+    result: Any = credit if matrix is None else credit @ matrix
+    if isinstance(result, np.ndarray):
         return result
     if np.prod(result.shape) <= _DENSE_ENTRIES:
         return result.toarray()

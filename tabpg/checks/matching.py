@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from tabpg.arrays import Floats
+from tabpg.checks.formula import Formula
 from tabpg.checks.levels import express
 from tabpg.checks.options import Options
-from tabpg.checks.reference import Formula, Reference
+from tabpg.checks.reference import Reference
 from tabpg.checks.subject import Run
 
 Columns = Callable[[Reference], Floats | None]
@@ -37,6 +39,8 @@ class Matcher:
     def __init__(self, runs: Sequence[Run], options: Options, tolerance: float) -> None:
         self.runs, self.options, self.tolerance = runs, options, tolerance
         self.references = [Reference(run.trial, options) for run in runs]
+        # The same formulas are tried with each kind of free term in turn.
+        self._predict = lru_cache(maxsize=8)(self.predict)
         self._bases: dict[tuple[int, tuple[Columns, ...]], Floats | None] = {}
 
     def predict(self, index: int, formulas: Sequence[Formula]) -> Floats:
@@ -53,7 +57,7 @@ class Matcher:
         return Matcher(runs, self.options, self.tolerance)
 
     def tolerance_of(self, formula: Formula) -> float:
-        return max(self.tolerance, _DEVIATION_TOLERANCE * bool(formula.deviation))
+        return max(self.tolerance, _DEVIATION_TOLERANCE * formula.standardises)
 
     def matches(self, formulas: Sequence[Formula], free: tuple[Columns, ...] = ()) -> list[Match]:
         """The formulas that fit, in their order, each with its scale. That may be negative."""
@@ -75,7 +79,7 @@ class Matcher:
             basis = self._basis(index, free)
             if basis is None:
                 return []
-            rows = np.vstack([run.output, self.predict(index, formulas)])
+            rows = np.vstack([run.output, self._predict(index, tuple(formulas))])
             rows -= rows @ basis.T @ basis
             outputs.append(rows[0])
             predictions.append(rows[1:])
@@ -86,7 +90,7 @@ class Matcher:
         errors = output - scales[:, None] * predicted
         tolerances = np.array([self.tolerance_of(formula) for formula in formulas])
         fits = (abs(errors) / bands).max(axis=1) <= tolerances
-        # The formula must account for what the free terms leave, and that must be more than rounding.
+        # The formula must account for what the free terms leave, which must be more than rounding.
         fits &= np.einsum("ij,ij->i", errors, errors) <= 0.01 * (output @ output)
         if count == len(self.runs) and free:
             fits &= (abs(output) / bands).max() > 4 * tolerances
@@ -112,6 +116,14 @@ class Matcher:
         rows = np.vstack([columns(self.references[0]) for columns in free])  # type: ignore[misc]
         rest = self.runs[0].output / match.scale - self.predict(0, [match.formula])[0]
         return np.linalg.lstsq(rows.T, rest)[0]
+
+    def by_likeness(self, formulas: Sequence[Formula]) -> list[Formula]:
+        """In order of their angle with the first run's output, whatever its sign."""
+        predicted = self.predict(0, formulas)
+        sizes = np.maximum(np.linalg.norm(predicted, axis=1), 1e-300)
+        output = self.runs[0].output / max(float(np.linalg.norm(self.runs[0].output)), 1e-300)
+        likeness = np.round(abs(predicted @ output) / sizes, 9)
+        return [formulas[index] for index in np.argsort(-likeness, kind="stable")]
 
     def nearest(self, formulas: Sequence[Formula]) -> Match:
         """The formula and positive scale that get the most numbers right, or else come closest."""

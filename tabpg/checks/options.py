@@ -83,6 +83,12 @@ class Options:
         return self.truncation and not self.group
 
     @property
+    def undiscounted(self) -> bool:
+        """Whether γ is 1 on every probe."""
+        by_default = self.on_prompts and self.mdp is None
+        return by_default if self.gamma is None else self.gamma == 1
+
+    @property
     def on_prompts(self) -> bool:
         """Whether the probes are token trees, which pay at the end and have no discount."""
         return bool(self.group) and self.expect not in ("gae", "returns")

@@ -38,7 +38,7 @@ class Pool(NamedTuple):
 
 
 def ripple(shape: tuple[int, ...], phase: float) -> Floats:
-    """Numbers within ±1 that have no symmetry for a fault to hide in, and are the same every time."""
+    """Fixed numbers within ±1, with no symmetry for a fault to hide in."""
     index = np.arange(1, np.prod(shape) + 1)
     return np.sin(phase + 2.3 * index + 0.37 * index**2).reshape(shape)
 
@@ -59,6 +59,11 @@ class Probe:
     @property
     def mdp(self) -> MDP:
         return self.policy.mdp
+
+    @property
+    def has_time_limit(self) -> bool:
+        """Whether episodes are cut before the objective's own end."""
+        return self.limit == "truncated" and self.cut not in (None, self.mdp.horizon)
 
     @cached_property
     def setting(self) -> TabularSetting:

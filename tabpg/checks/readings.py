@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from itertools import product
 from typing import Any
 
+from tabpg.checks.formula import WHOLE_RETURNS, Formula
 from tabpg.checks.options import Options
-from tabpg.checks.reference import WHOLE_RETURNS, Formula
 
 GAE = Formula()
 TD = Formula(lam=0.0)
@@ -59,7 +59,7 @@ def drops_discount(formula: Formula, options: Options) -> bool:
 
 def lacks_discount(formula: Formula, options: Options) -> bool:
     """Whether weights from this formula still have to be multiplied by γᵗ."""
-    return not formula.discounted and not _is_whole(formula, options)
+    return not (formula.discounted or options.undiscounted or _is_whole(formula, options))
 
 
 def _is_whole(formula: Formula, options: Options) -> bool:
@@ -96,7 +96,7 @@ def _returns(options: Options) -> list[Formula]:
 def _weighed(options: Options, formulas: list[Formula], kl_forms: Iterable[str]) -> list[Formula]:
     if options.kl:
         formulas = _varied(formulas, kl=kl_forms)
-    if options.gamma == 1 or (options.on_prompts and options.gamma is None and options.mdp is None):
+    if options.undiscounted:
         return formulas
     discounted = _varied([f for f in formulas if not _is_whole(f, options)], discounted=[True])
     if options.kl or options.entropy:

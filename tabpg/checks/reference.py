@@ -1,70 +1,22 @@
-"""The one reference implementation. Each correct formula and each known fault is a setting of it."""
+"""The one reference implementation, which evaluates any `Formula` on a trial."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tabpg.arrays import Flags, Floats, Integers
+from tabpg.checks.formula import DEFAULT_CLIP, SUM_FIELDS, WHOLE_RETURNS, Formula
+from tabpg.checks.options import Options
+from tabpg.checks.trials import Trial
 from tabpg.estimators.steps import discounted_sums
-
-if TYPE_CHECKING:
-    from tabpg.checks.options import Options
-    from tabpg.checks.trials import Trial
-
-DEFAULT_CLIP = (0.2, 0.2)
-
-
-class Formula(NamedTuple):
-    """The defaults are GAE, computed correctly. `Reference` shows what each word means."""
-
-    # The sum over time.
-    base: str = "gae"  # Or returns, given, total, rloo, centred.
-    boots_limit: bool = True  # Whether returns bootstrap at a truncation,
-    boots_row: bool = True  # and at the end of a row.
-    lam: float | None = None
-    rewards: str = ""
-    shifted: bool = False  # Next values are read one cell on, and not from next_values.
-    live: str = "not done"  # Where a step bootstraps in the ordinary way.
-    limit: str = "cut"  # Where it bootstraps because of a time limit,
-    limit_value: str = "next"  # and from what.
-    ahead: str = "next"
-    last_value: str = ""
-    last_covers_limit: bool = False
-    trace: str = "not done"  # Where the sum runs on into the next cell.
-    trace_stops: str = "always"  # A further condition on that.
-    trace_gamma: bool = True
-    summing: str = ""
-    masked: bool = False
-    holes: str = ""
-    # What is then done to the advantages.
-    minus_values: bool = False
-    baseline: str = ""
-    centre: str = ""
-    deviation: str = ""
-    ddof: int = 0
-    epsilon: float = 1e-8
-    # How they become weights on the scores.
-    outer: str = ""
-    clip: str = ""
-    kl: str = "k1"
-    entropy_sign: int = 1
-    divisor: str = ""
-    discounted: bool = False
-    discounted_terms: bool = True
-
-
-_SUM_FIELDS = Formula._fields.index("minus_values")
-_ADVANTAGE_FIELDS = Formula._fields.index("outer")
-SUM_OPTIONS = frozenset(Formula._fields[:_SUM_FIELDS])
-WHOLE_RETURNS = ("total", "rloo", "centred")
 
 
 class Reference:
     """Formulas on one trial, cell by cell. Padding is treated as the user's code would meet it."""
 
-    def __init__(self, trial: "Trial", options: "Options") -> None:
+    def __init__(self, trial: Trial, options: Options) -> None:
         self.trial, self.options, self.mask = trial, options, trial["mask"]
         self._kept: dict[Any, NDArray[Any]] = {}
 
@@ -96,7 +48,7 @@ class Reference:
         ) if options.entropy else None
 
     def advantages(self, formula: Formula) -> Floats:
-        key = formula[:_SUM_FIELDS]
+        key = formula[:SUM_FIELDS]
         if key not in self._kept:
             self._kept[key] = self._sums(formula)
         advantages, trial = self._kept[key], self.trial
@@ -106,8 +58,9 @@ class Reference:
             advantages = advantages - self._baseline(formula.baseline, advantages)
         if formula.centre:
             advantages = advantages - self._mean(formula.centre, advantages)
-        if formula.deviation:
-            advantages = advantages / (self._deviation(formula, advantages) + formula.epsilon)
+        for scope in filter(None, (formula.own_deviation, formula.deviation)):
+            deviation = self._deviation(scope, advantages, formula.ddof)
+            advantages = advantages / (deviation + formula.epsilon)
         return advantages
 
     @cached_property
@@ -116,7 +69,7 @@ class Reference:
         trial = self.trial
         sizes = abs(trial["rewards"]) + abs(trial["values"])
         sizes += abs(trial["next_values"]) * ~trial["terminated"]
-        return discounted_sums(sizes, trial.steps.gamma * self._runs_on) * self.mask
+        return discounted_sums(sizes, self._decay) * self.mask
 
     def _sums(self, f: Formula) -> Floats:
         trial, gamma = self.trial, self.trial.steps.gamma
@@ -161,7 +114,7 @@ class Reference:
         values, true = trial["values"], trial["next_values"]
         last = self._last_value(f.last_value)
         if f.holes == "skip values":
-            values = discounted_sums(values * self.mask, 1.0 * (trial.real & ~self.mask))
+            values = discounted_sums(values * self.mask, (trial.real & ~self.mask).astype(float))
         following = self._next(values, last)
         ahead = following if f.shifted or f.holes == "skip values" else true
         if f.last_value:
@@ -172,7 +125,9 @@ class Reference:
         at_limit = values[trial.line_starts] if f.limit_value == "first" else sources[f.limit_value]
         if f.last_covers_limit:
             at_limit = np.where(trial.line_ends, last, at_limit)
-        at_limit = at_limit * self._flags(f.limit) * (f.boots_limit or f.base == "gae")
+        limited = self._flags(f.limit)
+        limited = limited | (trial["terminated"] & trial["truncated"]) if f.both_flags else limited
+        at_limit = at_limit * limited * (f.boots_limit or f.base == "gae")
         return ahead * self._flags(f.live), at_limit
 
     def _last_value(self, kind: str) -> Any:
@@ -235,14 +190,14 @@ class Reference:
         keys, counted = self._scope(over)
         return _means(keys, values * self.mask, counted)
 
-    def _deviation(self, f: Formula, advantages: Floats) -> Floats:
-        if f.deviation == "totals":
+    def _deviation(self, scope: str, advantages: Floats, ddof: int) -> Floats:
+        if scope == "totals":
             keys, values, counted = self.trial.episode_group, self._totals, self._totals * 0 + 1
         else:
-            values, (keys, counted) = advantages * self.mask, self._scope(f.deviation)
+            values, (keys, counted) = advantages * self.mask, self._scope(scope)
         squares = (values - _means(keys, values, counted)) ** 2
-        deviation = np.sqrt(_means(keys, squares, counted, f.ddof))
-        return deviation[self.trial.episode] if f.deviation == "totals" else deviation
+        deviation = np.sqrt(_means(keys, squares, counted, ddof))
+        return deviation[self.trial.episode] if scope == "totals" else deviation
 
     def _scope(self, name: str) -> tuple[Integers, Floats]:
         """Which cells share a statistic, and which count towards it: those unmasked, or "all"."""
@@ -284,11 +239,10 @@ class Reference:
                 case _:
                     part = 0 * index if kind == "call" else position
             keys = np.unique(trial.episode_call * len(index) + part, return_inverse=True)[1]
-            steps = np.bincount(trial.episode, trial.real if kind == "span" else self.mask)
+            steps = _sums_by(trial.episode, trial.real if kind == "span" else self.mask)
             shares = trial.averaged / call_size if kind == "call" else 1
             counts = np.maximum(_means(keys, steps, np.ones(len(index))), 1e-9) / shares
-            counts = counts[trial.episode] if divisor else 1.0
-            self._kept["divisor", divisor] = self.mask / counts
+            self._kept["divisor", divisor] = self.mask / (counts[trial.episode] if divisor else 1)
         return self._kept["divisor", divisor]
 
     def kl_weights(self, kind: str) -> Floats:
@@ -300,9 +254,9 @@ class Reference:
             case "k3 as loss":
                 return 1 - np.exp(-k1)
             case "to go":
-                return discounted_sums(k1, trial.steps.gamma * self._runs_on)
+                return discounted_sums(k1, self._decay)
             case "episode":
-                return np.bincount(trial.episode, k1)[trial.episode]
+                return _sums_by(trial.episode, k1)[trial.episode]
         return (k1 + kind.endswith("+ 1")) * (self._ratio if kind.startswith("ratio") else 1)
 
     def _next(self, column: NDArray[Any], beyond: Any) -> NDArray[Any]:
@@ -314,8 +268,8 @@ class Reference:
         return np.roll(np.arange(len(self.mask)), -1)
 
     @cached_property
-    def _runs_on(self) -> Flags:
-        return ~self.trial["done"] & ~self.trial.line_ends
+    def _decay(self) -> Floats:
+        return np.where(self.trial["done"] | self.trial.line_ends, 0, self.trial.steps.gamma)
 
     @cached_property
     def _column(self) -> Integers:
@@ -332,7 +286,7 @@ class Reference:
 
     @cached_property
     def _totals(self) -> Floats:
-        return np.bincount(self.trial.episode, self.trial["rewards"] * self.trial.discounts)
+        return _sums_by(self.trial.episode, self.trial["rewards"] * self.trial.discounts)
 
     @cached_property
     def _ratio(self) -> Floats:
@@ -341,6 +295,10 @@ class Reference:
     @cached_property
     def _log_ratio(self) -> Floats:
         return (self.trial.logp - self.trial["ref_logp"]) * self.mask
+
+
+def _sums_by(keys: Integers, values: Any) -> Floats:
+    return np.asarray(np.bincount(keys, values), float)
 
 
 def _means(keys: Integers, values: Floats, counted: Floats, ddof: int = 0) -> Floats:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tabpg.checks import wording
-from tabpg.checks.diagnosis import Diagnosis, Explanation, features
+from tabpg.checks.diagnosis import Diagnosis, Explanation
 from tabpg.checks.examples import FailingEpisode, smallest_failure
 from tabpg.checks.expectation import Finding
 from tabpg.checks.faults import CAUSES, DROPPED_DISCOUNT, UNEXPLAINED
@@ -14,10 +14,14 @@ from tabpg.checks.options import GROUP_FORMULAS
 from tabpg.checks.readings import drops_discount, readings
 from tabpg.checks.value_targets import expected_targets, judge_targets
 from tabpg.checks.verdict import Verdict
+from tabpg.estimators.batch import FIELDS
 
 if TYPE_CHECKING:
     from tabpg.checks.examination import Examination
 
+_OFTEN_MEANT = frozenset(
+    {"same-batch-baseline", "divided-by-group-deviation", "divided-by-episode-length", "token-mean"}
+)
 _USUAL_GAMMAS = (0.99, 1.0, 0.95, 0.9, 0.995, 0.999, 0.98, 0.97)
 
 
@@ -35,8 +39,10 @@ class Ruling:
     def verdict(self, name: str, matcher: Matcher, scales: dict[str, float], size: int) -> Verdict:
         formula, scale = self.match
         ok = self.status in ("correct", "scaled", "variant")
-        truncated = any(run.trial["truncated"].any() for run in matcher.runs)
+        truncated = any(run.trial.probe.has_time_limit for run in matcher.runs)
         named = wording.scale_name(scale, scales, size, matcher.tolerance_of(formula))
+        if named in scales and matcher.tolerance_of(formula) < 1e-4:
+            scale = float(scales[named or ""])
         return Verdict(
             name,
             self.status,
@@ -64,10 +70,8 @@ def rule(
     """`passed` is what the weights were found to be, if they are right."""
     options, subject = matcher.options, examination.subject if examination else None
     by_mean = options.expect == "unbiased"
-    coupled, read = (
-        (examination.coupled, examination.subject.read) if examination else (True, set())
-    )
-    diagnosis = Diagnosis(matcher, features(matcher, coupled, read))
+    coupled = examination.coupled if examination else True
+    diagnosis = Diagnosis(matcher, coupled, subject.read if subject else FIELDS)
     notes: list[str] = []
     if passed and not by_mean:
         found = [Explanation(frozenset(), passed.formula, passed)]
@@ -77,9 +81,21 @@ def rule(
     found.sort(key=lambda each: (not each.names <= set(options.allow), abs(each.match.scale) != 1))
     best = found[0] if found else None
     names = {name for each in found for name in each.names}
+    if (
+        passed
+        and examination
+        and best
+        and names
+        and best.amount is None
+        and examination.hides_bias(best.match.formula)
+    ):
+        passed = None
     if passed:
         if names and passed.scale == 1:
-            notes.append(f"Its numbers also fit {_listed(names)}, which causes no bias here.")
+            notes.append(
+                f"It has no bias under an exact critic, but its numbers are those of "
+                f"{_listed(names)}. Name its formula with expect= to have that count."
+            )
         names = set()
     elif best and best.names <= set(options.allow):
         names = set(best.names)
@@ -117,6 +133,8 @@ def rule(
         match = Match(finding.formula, 1.0)
     causes, variants = _ordered(names - set(options.allow)), _ordered(names & set(options.allow))
     if causes:
+        if _OFTEN_MEANT.issuperset(causes):
+            notes.append(f"If that is intended, pass allow={[*variants, *causes]}.")
         return Ruling("wrong", match, causes, variants, episode, tuple(notes))
     dropped = drops_discount(match.formula, options) and options.expect != "ppo"
     if variants or (dropped and (options.level != "loss" or match.scale == 1)):
@@ -131,7 +149,7 @@ def _shown_against(matcher: Matcher, diagnosis: Diagnosis, best: Explanation | N
     if best is None:
         return matcher.nearest(diagnosis.readings)
     formula = best.match.formula
-    if formula.deviation != best.reading.deviation or formula.outer:
+    if formula.standardises != best.reading.standardises or formula.outer:
         return matcher.nearest([best.reading])
     return Match(best.reading, abs(best.match.scale))
 
@@ -158,6 +176,13 @@ def _hints(matcher: Matcher) -> list[str]:
     options, own = matcher.options, readings(matcher.options)
     if not any(run.output.any() for run in matcher.runs):
         return ["All its numbers are 0."]
+    for trial, output, _ in matcher.runs if options.level == "loss" else ():
+        slopes = output.reshape(len(trial.call), -1)
+        small = 100 * matcher.tolerance * abs(slopes).max()
+        if (abs(slopes[~trial["mask"]]) > small).any():
+            return ["Masked steps add to its gradient. Multiply each term by the mask."]
+        if (abs(slopes.sum(axis=1)) > small).any():
+            return ["Adding a constant to a step's logits changes it. Is log_softmax missing?"]
     if options.expect != "unbiased":
         others = GROUP_FORMULAS if options.on_prompts else ("returns", "gae")
         for other in others:

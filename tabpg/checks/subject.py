@@ -209,7 +209,7 @@ class Subject:
 
 def tolerance_for(output: Any, array: Floats) -> float:
     """By the output's type, or by its digits if it was computed in a narrower one."""
-    for name, bits, tolerance in _HALF_PRECISIONS:
+    for name, _, tolerance in _HALF_PRECISIONS:
         if str(getattr(output, "dtype", "")).endswith(name):
             return tolerance
     fractions, exponents = np.frexp(array)

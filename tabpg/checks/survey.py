@@ -20,7 +20,7 @@ _LEAST_GROUPED_EPISODES = 96
 
 
 class Plan(NamedTuple):
-    """Episodes, and rows of indices into them: a row per group, or per episode if there are none."""
+    """Episodes, and a row of indices into them for each group, or else for each episode."""
 
     probe: Probe
     episodes: Episodes
@@ -73,8 +73,8 @@ def observe(subject: Subject, bench: Bench, plans: list[Plan], runs: list[Run]) 
 
 def ignores_order(subject: Subject, bench: Bench, plan: Plan, size: int) -> bool:
     """Whether a unit of `size` episodes gives the same estimate in any order."""
-    units = plan.units if bench.options.group else np.resize(plan.units, (8, size))
-    units = units[:8]
+    units = plan.units if bench.options.group else np.resize(plan.units, (5, size))
+    units = units[:5]
     swapped = units[:, [1, 0, *range(2, size)]]
     orders = np.concatenate([units, np.roll(units, 1, axis=1), swapped])
     first, *others = np.split(_gradients(subject, plan.trial(bench, orders, whole_calls=True)), 3)

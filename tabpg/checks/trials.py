@@ -174,7 +174,7 @@ class Trial:
 
 
 def reference_logp(steps: Steps) -> Floats:
-    """Each step's log-probability under a reference policy that is well away from the current one."""
+    """Each step's log-probability under a policy that is well away from the current one."""
     table = steps.policy.by_state
     tilt = 0.9 * ripple(table.shape[1:], 0.3)
     totals = (table * np.exp(tilt)).sum(axis=-1)

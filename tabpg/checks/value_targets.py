@@ -4,9 +4,10 @@ import numpy as np
 
 from tabpg.arrays import Floats
 from tabpg.checks.faults import UNEXPLAINED
+from tabpg.checks.formula import SUM_OPTIONS, Formula
 from tabpg.checks.matching import Matcher, band
 from tabpg.checks.readings import BOOTSTRAPPED, GAE, RETURNS
-from tabpg.checks.reference import SUM_OPTIONS, Formula, Reference
+from tabpg.checks.reference import Reference
 from tabpg.checks.subject import Run, Subject
 
 STALE = "stale-value-targets"
@@ -64,11 +65,11 @@ def _fits(run: Run, form: Floats, tolerance: float) -> bool:
 
 
 def _follow_old_advantages(subject: Subject, run: Run) -> bool:
-    """Whether the targets move with an earlier call or `batch.advantages`, while the weights don't."""
+    """Whether the targets, but not the weights, follow an earlier call or `batch.advantages`."""
     assert run.targets is not None
     weights, targets = subject.call(run.trial, 0, advantages=run.trial.part("advantages", 0) + 1)
     same = [
         new is not None and (abs(new - old[: len(new)]) <= band(new, subject.tolerance)).all()
         for new, old in ((weights, run.output), (targets, run.targets))
     ]
-    return same[0] and not same[1]
+    return bool(same[0] and not same[1])

@@ -63,11 +63,11 @@ class Verdict(Printable):
     def summary(self) -> Summary:
         """The headline and the notes. The failing episode has a table of its own."""
         title = f"{self.name}: {self.status}"
-        if self.causes or self.variants:
-            title += f" ({', '.join(self.causes or self.variants)})"
         if self.ok and self.scale not in (None, 1):
             title += f"{' by' if self.status == 'scaled' else ', scaled by'} {self.scale:.6g}"
             title += f" = {self.scale_name}" if self.scale_name else ""
+        if self.causes or self.variants:
+            title += f" ({', '.join(self.causes or self.variants)})"
         notes = [f"{c}: {_UNEXPLAINED if c == UNEXPLAINED else CAUSES[c]}" for c in self.causes]
         notes += [*self.notes, f"Target: {self.target}.", *filter(None, [self.method])]
         if self.mutated:

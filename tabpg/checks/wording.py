@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tabpg.checks.expectation import Finding
+from tabpg.checks.formula import Formula
 from tabpg.checks.options import Options
 from tabpg.checks.readings import bootstraps, drops_discount
-from tabpg.checks.reference import Formula
 from tabpg.checks.trials import Trial
 
 _FORMULAS = {
@@ -97,12 +97,19 @@ def expectation_method(finding: Finding) -> str:
     if finding.exact:
         return f"Exact: its expectation over all {what}, on {models}, under an exact critic."
     text = f"Sampled: {what}, on {models}, paired with a reference under an exact critic."
-    if finding.detectable:
+    if finding.detectable and finding.detectable < 10:
         text += f" A bias below {percent(finding.detectable)} of the target could go unseen."
     return text
 
 
-def not_exercised(options: Options, trials: Sequence[Trial], read: set[str]) -> tuple[str, ...]:
+def not_exercised(
+    options: Options, trials: Sequence[Trial], read: set[str], finding: Finding | None = None
+) -> tuple[str, ...]:
+    """`trials` are those surveyed. Under "unbiased" it is the `finding` that decided."""
+    cut_rows = any(trial.cut_rows.any() for trial in trials)
+    if finding and options.expect == "unbiased":
+        cut_rows = any(each.probe.limit == "row" for each in finding.measurements)
+
     def met(*fields: str) -> bool:
         return any(np.all([trial[name] for name in fields], axis=0).any() for trial in trials)
 
@@ -111,7 +118,7 @@ def not_exercised(options: Options, trials: Sequence[Trial], read: set[str]) -> 
     missed = {
         "time limits": not met("truncated"),
         "steps with both flags": met("truncated") and not met("truncated", "terminated"),
-        "rows cut mid-episode": not any(trial.cut_rows.any() for trial in trials),
+        "rows cut mid-episode": not cut_rows,
         "resets inside a row": options.layout in ("padded", "episode"),
         "masks with holes (holes=True)": not options.holes,
         f"any gamma but {min(gammas):g}": len(gammas) == 1,

@@ -179,7 +179,7 @@ def real_array(output: Any, shape: tuple[int, ...], what: str) -> NDArray[Any]:
     if array.shape != shape:
         swapped = len(shape) == 2 and array.shape == shape[::-1]
         raise EstimatorError(
-            f"The function returned {what} of shape {array.shape}, where the shape must be {shape}. "
+            f"The function returned {what} of shape {array.shape}, but it must be {shape}. "
             + ("Transpose them, or set time_major." if swapped else "Nothing is broadcast.")
         )
     return array
