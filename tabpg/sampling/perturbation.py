@@ -26,6 +26,7 @@ from tabpg.sampling.walk import make_walker
 _DESIGN_STREAM = 0
 _MAX_TABLE = 2**22
 _EXCLUDED = -1e300
+_TOP_BIT = uint64(2**63)
 # Beyond this, cosh c − sinh c has too few digits.
 _MAX_LINEAR_STEP = 3.0
 
@@ -195,18 +196,28 @@ def _episode_keys(key: uint64, first: int, count: int, episodes: int, common: bo
 @kernel
 def _random_signs(key: uint64, first: int, count: int, step: Floats) -> Floats:
     """±step, a row per estimate. One draw gives 64 signs."""
-    shifts = np.empty((count, len(step)))
+    size = len(step)
+    # Only whole words vectorise, so a row spills into the next, which then overwrites it.
+    words = np.empty(count * size + 64, uint64)
     for i in range(count):
         own = child_key(child_key(key, first + i), _DESIGN_STREAM)
-        for begin in range(0, len(step), 64):
-            _sign(draw(own, begin // 64), step[begin : begin + 64], shifts[i, begin:])
-    return shifts
+        for index in range((size + 63) // 64):
+            _spread_bits(draw(own, index), words, uint64(i * size + 64 * index))
+        _take_signs(words, uint64(i * size), step.view(uint64))
+    return words[: count * size].view(np.float64).reshape(count, size)
 
 
 @kernel(_nrt=False)
-def _sign(bits: uint64, sizes: Floats, out: Floats) -> None:
+def _spread_bits(bits: uint64, words: Words, at: uint64) -> None:
+    for j in range(64):
+        words[at + uint64(j)] = bits << uint64(j)
+
+
+@kernel(_nrt=False)
+def _take_signs(words: Words, at: uint64, sizes: Words) -> None:
+    """A float's sign is its top bit."""
     for j in range(len(sizes)):
-        out[j] = sizes[j] * (1.0 - 2.0 * np.int64((bits >> uint64(j)) & uint64(1)))
+        words[at + uint64(j)] = (words[at + uint64(j)] & _TOP_BIT) | sizes[j]
 
 
 @kernel

@@ -89,7 +89,10 @@ def regression_job(setting: TabularSetting, estimator: Any) -> Job:
             taken += len(episodes.outcomes)
         return taken
 
-    return Job(add, size, finish, steps, cost)
+    notes = [f"The batch is {batch:,}."] * (estimator.batch is None)
+    if not isinstance(estimator, Compatible):
+        notes.append("A finite batch biases the fit. Its limit is estimator.limit(mdp, policy).")
+    return Job(add, size, finish, steps, cost, notes=tuple(notes))
 
 
 def _targets(rule: Rule) -> Targets:
