@@ -80,7 +80,8 @@ def train(
     report = progress or (lambda label, share: None)
     task = _task(setting_for(mdp, policy), estimator, batch, entropy, expected, moments)
     start, method = task.start.policy, task.method
-    noiseless = task.expected or isinstance(method, TrueGradient)
+    exact = isinstance(method, TrueGradient)
+    noiseless = task.expected or exact
     name = f"the mean of {method.spec}" if task.expected else method.spec
     bounds, bounded = _bounds(task, floor)
 
@@ -88,14 +89,16 @@ def train(
     kept = records * (4 + start.size * (moments or thetas)) + start.size
     require_room(seeds * kept, "The records", "Raise record_every, or use fewer seeds.")
     route = route_for(task, stepping)
-    if (work := runs * updates * (batch * route.steps + route.update_work)) > MAX_TOTAL_STEPS:
+    if (
+        work := runs * updates * (batch * route.source.steps + route.update_work)
+    ) > MAX_TOTAL_STEPS:
         raise TooLargeError(
             f"This would take as long as {work:.2g} steps, and the limit is "
             f"{MAX_TOTAL_STEPS:.0e}. Lower updates, batch or seeds."
         )
     epochs = method.epochs if isinstance(method, Learner) else 1
     costs = float(route.truth_work), float(route.update_work)
-    course = Course(updates, every, batch, epochs, route.informed, *costs, stepping, bounds)
+    course = Course(updates, every, batch, epochs, exact, route.informed, *costs, stepping, bounds)
     seed = int(seed)
     runner = Runner(task, course, route, range(seed, seed + runs), records, moments or thetas)
     part = 0.5 if moments else 1.0
@@ -115,13 +118,14 @@ def train(
     if noiseless and divergences:
         _, *rest = vars(divergences[0]).values()
         divergences = [Divergence(seed + run, *rest) for run in range(seeds)]
-    notes = [*mdp.notes, *getattr(start, "notes", ()), *route.notes, measured, *bounded]
+    notes = [*mdp.notes, *getattr(start, "notes", ()), *route.source.notes, measured, *bounded]
     notes += ["Nothing is sampled, so all seeds are alike and take no steps."] * noiseless
     if task.entropy:
         notes.append(f"Steps include an entropy bonus of {task.entropy:g}. The records don't.")
     if variance is not None and np.isnan(variance[0, 0]):
         notes.append("The estimator has no exact variance here, so that is nan.")
-    critic = runner.critic[:, : math.prod(route.critic_shape)]
+    critic_shape = route.source.critic[1]
+    critic = runner.critic[:, : math.prod(critic_shape)]
     return Training(
         *(mdp, start.source, name, optimizer, stepping.rate, batch, task.entropy, seed),
         updates=frozen(np.minimum(np.arange(records) * min(every, updates), updates), np.int64),
@@ -134,7 +138,7 @@ def train(
         bias=None if bias is None else per_seed(bias),
         variance=None if variance is None else per_seed(variance),
         thetas=per_seed(runner.thetas, records, *start.shape) if thetas else None,
-        critic=per_seed(critic, *route.critic_shape) if route.critic_shape else None,
+        critic=per_seed(critic, *critic_shape) if critic_shape else None,
         notes=tuple(dict.fromkeys(notes)),
     )
 
@@ -166,6 +170,8 @@ def _bounds(task: Task, floor: Any) -> tuple[Bounds, list[str]]:
         least = min(SCORE_FLOOR, even / 10) * bool(scored) if floor is None else floor
         if (least := amount(least, "floor")) >= even:
             raise PolicyError(f"floor is {least:g}; with these actions it must be below {even:g}.")
+        if scored and not least:
+            raise PolicyError("floor is 0, where scores and the entropy's slope fail. Raise it.")
         note = f"No probability is let fall below floor = {least:g}."
         return Bounds(frozen(mdp.offered, bool), 0, least), [note] * bool(least)
     if isinstance(source, Gaussian):
@@ -181,7 +187,7 @@ def _bounds(task: Task, floor: Any) -> tuple[Bounds, list[str]]:
 
 
 def _moments(task: Task, thetas: Floats, report: Callable[[float], object]) -> Floats:
-    """(2, runs, records): the norm of the bias and the total variance, or nan where there is none."""
+    """(2, runs, records): the norm of the bias and the total variance, or else nan."""
     table = np.full((2, *thetas.shape[:2]), np.nan)
     reached = np.argwhere(~np.isnan(thetas[..., 0]))
     for done, (run, record) in enumerate(reached):

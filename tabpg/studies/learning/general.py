@@ -21,6 +21,9 @@ from tabpg.sampling.jobs import chunk_tallies
 from tabpg.sampling.routing import job_for
 from tabpg.studies.learning.state import STEPS, UPDATES, Run, Truth
 
+# Over a run, the longest episode is about this many times as long as the mean.
+LONGEST_PER_MEAN = 8
+
 
 @dataclass(frozen=True)
 class Task:
@@ -51,9 +54,8 @@ def supply_truth(task: Task, setting: Setting[Any, Any], truth: Truth) -> None:
             target.ravel()[:] = table.ravel()[: target.size]
         return
     if len(truth.values):
-        method = task.method
-        beta = isinstance(method, GPOMDP) and not task.expected
-        truth.values[:] = method.beta_values(setting) if beta else true_values(setting)  # type: ignore[attr-defined]
+        find = task.method.beta_values if isinstance(task.method, GPOMDP) else true_values
+        truth.values[:] = find(setting)
     if len(truth.visits):
         timed = policy.layers > 1
         truth.visits[:] = distributions(policy, mdp.gamma, policy.layers) if timed else solution.rho
@@ -69,7 +71,7 @@ def supply_estimate(
         out[:] = moments(setting.mdp, setting.policy, task.method).mean.ravel()
         return True
     job = job_for(setting, task.method, variance=False)
-    if job.steps > step_limit:
+    if LONGEST_PER_MEAN * job.steps > step_limit:
         return False
     first = int(run.counts[UPDATES]) * task.batch
     tallies = chunk_tallies(job, run.key, range(first, first + task.batch), False, 1)

@@ -10,7 +10,20 @@ from typing import Any, NamedTuple
 
 from tabpg.arrays import Floats
 from tabpg.jit import kernel
+from tabpg.studies.learning.actor import TableGeometry, table_divergence, table_natural
 from tabpg.studies.learning.dispatch import by_class
+from tabpg.studies.learning.linear_judge import (
+    System,
+    linear_divergence,
+    linear_natural,
+    linear_truth,
+)
+from tabpg.studies.learning.linear_samplers import (
+    LinearLearner,
+    LinearSampler,
+    linear_estimate,
+    linear_lesson,
+)
 from tabpg.studies.learning.optimizers import (
     ADAM,
     NATURAL,
@@ -38,6 +51,14 @@ from tabpg.studies.learning.state import (
     Truth,
     Turn,
 )
+from tabpg.studies.learning.table_judge import TableJudge, table_truth
+from tabpg.studies.learning.table_learner import TableLearner, table_lesson
+from tabpg.studies.learning.table_samplers import (
+    GroupSampler,
+    RuleSampler,
+    group_estimate,
+    rule_estimate,
+)
 
 # The work of one call, in steps: about 20 ms, so that Ctrl-C is prompt.
 CALL_WORK = 2**22
@@ -51,6 +72,7 @@ class Course(NamedTuple):
     record_every: int
     batch: int
     epochs: int
+    exact: bool  # Whether the true gradient is followed.
     informed: bool  # Whether every update needs the truth, and not only those that are recorded.
     truth_work: float
     update_work: float  # Besides its steps.
@@ -70,13 +92,13 @@ class Stages(NamedTuple):
 
 
 @kernel(_nrt=False)
-def _no_truth(judge: General, theta: Floats, truth: Truth, recorded: bool) -> bool:
+def _no_truth(judge: General, theta: Floats, truth: Truth, sloped: bool) -> bool:
     return False
 
 
 @kernel(_nrt=False)
-def _given_estimate(sampler: General, run: Run, turn: Turn, truth: Truth, out: Floats) -> int:
-    return 0 if run.counts[ESTIMATE_FOR] == run.counts[UPDATES] else NEEDS_ESTIMATE
+def _no_estimate(sampler: General, run: Run, turn: Turn, truth: Truth, out: Floats) -> int:
+    return NEEDS_ESTIMATE
 
 
 @kernel(_nrt=False)
@@ -98,14 +120,26 @@ def _flat_divergence(geometry: Flat, theta: Floats, trial: Floats, visits: Float
     return 0.0
 
 
-# Fill `truth`, or return False. Only a record or `Exact` needs the gradient.
-find_truth = by_class({General: _no_truth})
+# Fill `truth`, or return False. Its gradient is needed only if `sloped`.
+find_truth = by_class({General: _no_truth, TableJudge: table_truth, System: linear_truth})
 # Fill `out` with the batch's mean estimate, and return the steps that it took.
-estimate = by_class({General: _given_estimate, Exact: _true_gradient})
+estimate = by_class(
+    {
+        General: _no_estimate,
+        Exact: _true_gradient,
+        RuleSampler: rule_estimate,
+        GroupSampler: group_estimate,
+        TableLearner: table_lesson,
+        LinearSampler: linear_estimate,
+        LinearLearner: linear_lesson,
+    }
+)
 # Overwrite x with (F + damping · I)⁻¹ x, and return Σ ρ.
-make_natural = by_class({Flat: _flat_natural})
+make_natural = by_class({Flat: _flat_natural, TableGeometry: table_natural, System: linear_natural})
 # Σ ρ KL(π at theta ‖ π at trial). It follows `make_natural` at the same theta.
-divergence = by_class({Flat: _flat_divergence})
+divergence = by_class(
+    {Flat: _flat_divergence, TableGeometry: table_divergence, System: linear_divergence}
+)
 
 
 @kernel(_nrt=False)
@@ -116,7 +150,7 @@ def advance(course: Course, stages: Stages, run: Run) -> int:
         update = counts[UPDATES]
         recorded = update % course.record_every == 0 or update == course.updates
         if (recorded or course.informed) and counts[TRUTH_FOR] != update:
-            if not find_truth(stages.judge, run.theta, truth, recorded):
+            if not find_truth(stages.judge, run.theta, truth, recorded or course.exact):
                 return NEEDS_TRUTH
             counts[TRUTH_FOR] = update
             work += course.truth_work
@@ -126,7 +160,8 @@ def advance(course: Course, stages: Stages, run: Run) -> int:
             return FINISHED
         for epoch in range(course.epochs):
             turn = Turn(update * course.batch, course.batch, epoch)
-            steps = estimate(stages.sampler, run, turn, truth, direction)
+            given = counts[ESTIMATE_FOR] == update
+            steps = 0 if given else estimate(stages.sampler, run, turn, truth, direction)
             if steps < 0:
                 return steps
             counts[STEPS] += steps

@@ -11,6 +11,7 @@ from tabpg.estimators.base import Estimator
 from tabpg.estimators.likelihood import GAE
 from tabpg.estimators.rule import Weighing
 from tabpg.estimators.specs import CLASS_NAMES, MAX_SPEC_LENGTH, as_estimator
+from tabpg.studies.learning.state import Lesson
 
 # Under average reward nothing ends, so a learner takes paths of this many steps.
 PATH_STEPS = 100
@@ -47,6 +48,11 @@ class Learner(Estimator):
     def advantages(self) -> GAE:
         """The estimator of the first epoch, but for its critic."""
         return GAE(self.lam, 0.0, discount_states=self.discount_states, max_steps=self.max_steps)
+
+    def lesson(self, weighing: Weighing, horizon: int | None) -> Lesson:
+        form, *numbers = weighing
+        weighing = Weighing(int(form), *map(float, numbers))
+        return Lesson(weighing, horizon or 0, self.clip, self.critic_rate)
 
     def path_weighing(self) -> tuple[Weighing, int]:
         """How a path is weighed under average reward, and its steps."""
@@ -95,6 +101,16 @@ def as_method(estimator: Any) -> Estimator:
         return as_estimator(estimator)
     known = [field.name for field in dataclasses.fields(METHODS[name])]
     return METHODS[name](**spec_options(estimator, known, EstimatorError))
+
+
+def baseline_word(method: Estimator) -> str | None:
+    """The baseline, if it is given by a name and so changes with theta."""
+    baseline = getattr(method, "baseline", None)
+    return baseline if isinstance(baseline, str) else None
+
+
+def has_exact_critic(method: Estimator) -> bool:
+    return getattr(method, "critic", 0.0) is None
 
 
 def spec_name(spec: str, names: Collection[str], what: str, error: type[TabpgError]) -> str:

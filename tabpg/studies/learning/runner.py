@@ -44,7 +44,7 @@ class Runner:
     def __post_init__(self) -> None:
         count, size = len(self.seeds), self.task.start.policy.size
         self.theta = np.empty((count, size))
-        self.critic = np.empty((count, self.route.critic_size))
+        self.critic = np.empty((count, self.route.source.critic[0]))
         self.J, self.gradient_norm = np.full((2, count, self.records), np.nan)
         self.steps = np.zeros((count, self.records), np.int64)
         self.thetas = np.full((count, self.records * self.keeps_thetas, size), np.nan)
@@ -83,7 +83,7 @@ class Runner:
             # Arrays of its own, as neighbouring rows would share cache lines between threads.
             run = Run(
                 *(seed_key(self.seeds[index]), np.array([0, 0, -1, -1], np.int64), start.copy()),
-                *(np.zeros((2, len(start))), np.zeros(self.route.critic_size), self.J[index]),
+                *(np.zeros((2, len(start))), np.zeros(self.route.source.critic[0]), self.J[index]),
                 *(self.gradient_norm[index], self.steps[index], self.thetas[index]),
             )
             try:
@@ -110,8 +110,8 @@ class Runner:
                 raise TabpgError("The next step overflows, or is not a number.")
             if status == TOO_LONG:
                 raise TabpgError(
-                    f"Episodes have grown past {self.route.step_limit:,} steps, so the policy has "
-                    "all but stopped ending them. To go on, set a horizon or max_steps."
+                    "The policy has all but stopped ending its episodes, which may take up to "
+                    f"{self.route.step_limit:,} steps here. To go on, set a horizon or max_steps."
                 )
             yield
 

@@ -1,10 +1,13 @@
 """What the loop and its stages hand to one another."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from numpy import uint64
 
 from tabpg.arrays import Floats, Integers
+from tabpg.estimators.rule import Weighing
 
 # Why the loop returns. A sampler gives one of the negative ones in place of its steps.
 FINISHED, PAUSED, NEEDS_TRUTH, NEEDS_ESTIMATE, TOO_LONG, OVERFLOW = 0, 1, 2, -1, -2, -3
@@ -45,6 +48,29 @@ class Turn(NamedTuple):
     first: int
     batch: int
     epoch: int
+
+
+class Lesson(NamedTuple):
+    """The options of PPO or of the actor-critic. `horizon` is 0 if there is none."""
+
+    weighing: Weighing
+    horizon: int
+    clip: float
+    critic_rate: float
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where estimates come from, and what that needs of the truth at every update."""
+
+    sampler: Callable[[Truth, int], Any]  # From a thread's truth and the limit on an episode.
+    steps: float  # About how many one estimate takes at the start.
+    informed: bool = False
+    values: bool = False
+    visits: bool = False
+    threaded: bool = True
+    critic: tuple[int, tuple[int, ...]] = 0, ()  # Its entries, and the shape of those for the user.
+    notes: tuple[str, ...] = ()
 
 
 class General(NamedTuple):
