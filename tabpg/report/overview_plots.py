@@ -34,8 +34,7 @@ def overview(ax: Axes, rows: Rows, batch: int | None = None, repeats: int = REPE
     cost(beside, rows)
     beside.tick_params(labelleft=False)
     beside.set_ylabel("")
-    reading = "further left is better"
-    style.heading(beside, _cost_title(rows), reading)
+    style.heading(beside, _cost_title(rows), "(less is better)")
 
 
 def spread(ax: Axes, rows: Rows, batch: int | None = None, repeats: int = REPEATS) -> None:
@@ -49,7 +48,7 @@ def spread(ax: Axes, rows: Rows, batch: int | None = None, repeats: int = REPEAT
     noisiest = int(np.argmax(sum(row.variance for row in rows)))
     jitter = 0.56 * (np.arange(repeats) * _GOLDEN % 1 - 0.5)
     for index, row in enumerate(rows):
-        means = Resampler(row.sample).means(batch, repeats)
+        means = Resampler.after(row.sample).means(batch, repeats)
         if relative:
             size = norm(row.target)
             places = [np.vdot(mean / size, row.target / size) for mean in means]
@@ -60,9 +59,12 @@ def spread(ax: Axes, rows: Rows, batch: int | None = None, repeats: int = REPEAT
     ax.axvline(truth, color=style.INK, linewidth=1.2)
     style.name_rows(ax, [row.name for row in rows], 0.42)
     ax.set_ylim(top=-1.0)
-    style.remark(ax, f"the true {target}", (truth, -0.72), xytext=(4, 0))
+    left, right = ax.get_xlim()
+    ax.set_xlim(left, max(right, truth + 0.45 * (truth - left)))  # Room for the remark.
+    style.remark(ax, f"true {target}", (truth, -0.72), xytext=(4, 0))
     if relative:
-        along = f"length along the true {target}, which is 1"
+        along = f"component along the true {target}, as a multiple of it"
+        _shade_wrong_way(ax)
     else:
         along = f"error in {style.shortened(setting.policy.parameter_name(noisiest))}"
     title = f"Each dot is {batch_phrase(batch)}"
@@ -84,15 +86,13 @@ def cost(ax: Axes, rows: Rows) -> None:
             ax.plot(value, index, **style.points(index), markersize=7)
         text = amount(value) if value < math.inf else "never" if relative else "infinite"
         place = (value if drawn else left, index)
-        if flaw := _flaw(row):
+        if flaw := _caveat(row):
             style.remark(ax, flaw, place, xytext=(7, -6), color=style.MUTED, fontsize=8)
         style.remark(ax, text, place, xytext=(7, 4 if flaw else 0))
     style.name_rows(ax, [row.name for row in rows], 0.42)
     ax.set_ylim(top=-1.0)
     ax.minorticks_off()
     x = "environment steps" if relative else "total variance of one estimate"
-    exact = all(row.exact_variance is not None for row in rows)
-    x += " (exact)" if exact else " (sampled)"
     style.label(ax, _cost_title(rows), x, "estimator", rows[0].sample.setting.mdp, grid="x")
 
 
@@ -106,12 +106,23 @@ def total_variance(row: Assessment) -> float:
     return row.total_variance if row.exact_total_variance is None else row.exact_total_variance
 
 
+def _shade_wrong_way(ax: Axes) -> None:
+    left, right = ax.get_xlim()
+    if left < 0:
+        ax.axvspan(left, 0, color="#f3f3f3", linewidth=0, zorder=0)
+        ax.set_xlim(left, right)
+    if -left > 0.25 * (right - left):
+        style.remark(ax, "wrong way", (0, -0.72), xytext=(-4, 0), ha="right", color=style.MUTED)
+
+
 def _cost_title(rows: Rows) -> str:
-    return "What a 10% error costs" if has_yardstick(rows) else "Variance, as the truth is 0"
+    return "What a 10% error costs" if has_yardstick(rows) else "Variance, since the truth is 0"
 
 
-def _flaw(row: Assessment) -> str:
+def _caveat(row: Assessment) -> str:
     if row.verdict == "biased":
         share = row.error if row.moments is None else row.relative_bias
         return "biased" if share is None else f"{percent(share)} bias"
-    return "infinite variance" * (math.isinf(total_variance(row)) and row.error is not None)
+    if row.exact_variance is None:
+        return "sampled"
+    return "infinite variance" if math.isinf(total_variance(row)) else ""

@@ -2,19 +2,26 @@
 
 from collections.abc import Iterator
 from itertools import count
+from typing import Any, Self
 
 from tabpg.arrays import Floats
+from tabpg.estimators.base import Estimator
+from tabpg.estimators.setting import Setting
 from tabpg.sampling.estimates import Run, Sample
 from tabpg.sampling.routing import job_for
 
 
 class Resampler:
-    """Each mean has a seed of its own, which follows from the first sample's."""
+    """Each mean has a seed of its own, counting up from `seed`."""
 
-    def __init__(self, sample: Sample) -> None:
-        setting, estimator = sample.setting, sample.estimator
+    def __init__(self, setting: Setting[Any, Any], estimator: Estimator, seed: int = 0) -> None:
         self._run = Run(setting, estimator, job_for(setting, estimator, False), False)
-        self._seeds = (seed % 2**63 for seed in count(int(sample.seed) + 1))
+        self._seeds = count(seed)
+
+    @classmethod
+    def after(cls, sample: Sample) -> Self:
+        """More of the same, sharing no draws with `sample`."""
+        return cls(sample.setting, sample.estimator, int(sample.seed) + 1)
 
     def means(self, batch: int, repeats: int) -> Iterator[Floats]:
         for _ in range(repeats):

@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.transforms import offset_copy
+from matplotlib.transforms import Transform, offset_copy
 
 from tabpg.display import plain
 
@@ -104,8 +104,7 @@ def legend(ax: Axes, extra: Sequence[Artist] = ()) -> None:
         (count for count in (2, 3, 4) if _key_width(names, count) <= room and count <= len(names)),
         default=1,
     )
-    drop = 36 + 12 * ax.get_xlabel().count("\n")
-    below = offset_copy(ax.transAxes, ax.figure.figure, y=-drop, units="points")
+    below = _shifted(ax, y=-36 - 12 * ax.get_xlabel().count("\n"))
     previous = ax.get_legend()
     key = ax.legend(
         handles,
@@ -132,10 +131,23 @@ def remark(ax: Axes, text: str, at: tuple[float, float], **keywords: Any) -> Non
     ax.annotate(plain(text), at, textcoords="offset points", **(defaults | keywords))
 
 
+def colour_bar(ax: Axes, image: Any, text: str, **keywords: Any) -> None:
+    """A scale beside the axes, as tall as they are."""
+    beside = ax.inset_axes((1, 0, 0.04, 1), transform=_shifted(ax, x=8))
+    bar = ax.figure.colorbar(image, cax=beside, **keywords)
+    bar.set_label(plain(text), fontsize=NORMAL, **LITERAL)
+    beside.tick_params(labelsize=SMALL)
+    beside.spines[:].set_visible(False)
+
+
 def shortened(name: str, most: int = _LONGEST_NAME) -> str:
     """A name that would crowd out the plot loses its middle."""
     name = plain(name)
     return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
+
+
+def _shifted(ax: Axes, x: float = 0, y: float = 0) -> Transform:
+    return offset_copy(ax.transAxes, ax.figure.figure, x, y, units="points")
 
 
 def _key_width(names: list[str], columns: int) -> int:

@@ -1,0 +1,147 @@
+"""Estimates against the truth, and how their error falls as the sample grows."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter
+
+from tabpg.arrays import Floats, whole
+from tabpg.errors import TabpgError
+from tabpg.estimators.exact_moments import Moments
+from tabpg.estimators.figures import norm
+from tabpg.estimators.setting import Setting
+from tabpg.report import style
+from tabpg.report.kinds import one_of
+from tabpg.report.overview_plots import Rows, has_yardstick, total_variance
+from tabpg.report.resampling import Resampler
+from tabpg.report.wording import target_word
+
+MOST_NAMED = 8
+# Beyond this many markers, a vector file holds them as a picture.
+MOST_VECTOR_POINTS = 2000
+
+
+class Series(NamedTuple):
+    name: str
+    target: Floats
+    mean: Floats
+    reach: Floats | None = None
+
+
+def estimates(ax: Axes, rows: Rows) -> None:
+    """Each sample's mean, with two standard errors."""
+    series = [
+        Series(row.name, row.target, row.mean, None if row.stderr is None else 2 * row.stderr)
+        for row in rows
+    ]
+    sizes = sorted({row.n for row in rows})
+    n = f"{sizes[0]:,}" + (f" to {sizes[-1]:,}" if len(sizes) > 1 else "")
+    target = target_word(row.target_name for row in rows)
+    _against_truth(ax, rows[0].sample.setting, series, f"mean of {n} estimates", target)
+
+
+def expected(ax: Axes, moments: Moments) -> None:
+    """The exact mean, so that any distance from the truth is bias."""
+    series = [Series(moments.name, moments.target, moments.mean)]
+    target = target_word([moments.estimator.target_name])
+    _against_truth(ax, moments.setting, series, "exact mean", target)
+
+
+def _against_truth(
+    ax: Axes, setting: Setting[Any, Any], series: Sequence[Series], what: str, target: str
+) -> None:
+    title = f"Estimates against the true {target}"
+    if setting.policy.size > MOST_NAMED:
+        _on_the_diagonal(ax, series, target)
+        style.label(ax, title, f"true {target}, one point per parameter", what, setting.mdp)
+    else:
+        _by_parameter(ax, setting, series, target)
+        what += "" if series[0].reach is None else " ± 2 standard errors"
+        style.label(ax, title, what, "parameter", setting.mdp, grid="x")
+    style.legend(ax)
+
+
+def _by_parameter(
+    ax: Axes, setting: Setting[Any, Any], series: Sequence[Series], target: str
+) -> None:
+    size, gap = setting.policy.size, 0.8 / len(series)
+    for index, (name, truth, mean, reach) in enumerate(series):
+        y = np.arange(size) + gap * (index - (len(series) - 1) / 2)
+        key = None if index else f"true {target}"
+        ax.vlines(truth.ravel(), y - gap / 2, y + gap / 2, color=style.INK, label=key, zorder=3)
+        if reach is not None:
+            ax.hlines(y, (mean - reach).ravel(), (mean + reach).ravel(), color=style.colour(index))
+        ax.plot(mean.ravel(), y, **style.points(index), markersize=5, label=name)
+    names = [setting.policy.parameter_name(index) for index in range(size)]
+    style.name_rows(ax, names, min(0.25 + 0.1 * len(series), 5 / size))
+
+
+def _on_the_diagonal(ax: Axes, series: Sequence[Series], target: str) -> None:
+    crowded = series[0].mean.size * len(series) > MOST_VECTOR_POINTS
+    errors = [norm(each.mean - each.target) for each in series]
+    # The noisiest go at the back, where they hide nothing.
+    depths = 2 - np.argsort(np.argsort(errors)) / (2 * len(series))
+    for index, (name, truth, mean, _) in enumerate(series):
+        look = style.points(index) | {"markersize": 3 if crowded else 4.5, "mew": 0, "alpha": 0.75}
+        look |= {"rasterized": crowded, "zorder": depths[index]}
+        ax.plot(truth.ravel(), mean.ravel(), **look, label=name)
+    ends = [min(each.target.min() for each in series), max(each.target.max() for each in series)]
+    ax.plot(ends, ends, color=style.INK, linewidth=0.9, zorder=3, label=f"true {target}")
+
+
+def error(ax: Axes, rows: Rows, x: str = "estimates", sizes: Any = None, repeats: int = 16) -> None:
+    """Root mean squared error: a line from the moments, and markers from fresh samples."""
+    by_steps = one_of(x, "x", ("estimates", "steps")) == "steps"
+    repeats, relative = whole(repeats, "repeats"), has_yardstick(rows)
+    keys, errors = [], []
+    for index, row in enumerate(rows):
+        counts = _default_sizes(row.n // repeats) if sizes is None else _given_sizes(sizes)
+        unit = norm(row.target) / 100 if relative else 1.0
+        each = max(row.steps, 1) / row.n if by_steps else 1.0
+        resampler = Resampler.after(row.sample)
+        sampled = [
+            norm(np.array([norm(mean - row.target) for mean in resampler.means(count, repeats)]))
+            for count in counts
+        ]
+        errors.append(np.array(sampled) / math.sqrt(repeats) / unit)
+        ax.plot(each * np.array(counts), errors[-1], **style.points(index), markersize=4.5)
+        smooth = np.geomspace(counts[0], counts[-1], 100)
+        ax.plot(each * smooth, _predicted_error(row, smooth) / unit, **style.line(index))
+        name = row.name + (" (line from the sample)" if row.exact_variance is None else "")
+        keys.append(Line2D([], [], **style.points(index) | style.line(index), ms=4.5, label=name))
+    ax.set_xscale("log")
+    if any(sampled.any() for sampled in errors):
+        ax.set_yscale("log", nonpositive="mask")
+    if relative:
+        ax.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{share:,g}%"))
+    exact = "exact" if all(row.exact_variance is not None for row in rows) else "predicted"
+    share = f" / |{target_word(row.target_name for row in rows)}|" if relative else ""
+    style.label(
+        ax,
+        f"Sampled error (markers) and {exact} error (lines)",
+        "environment steps" if by_steps else "estimates in the sample",
+        f"root mean squared error{share}",
+        rows[0].sample.setting.mdp,
+    )
+    style.legend(ax, keys)
+
+
+def _predicted_error(row: Any, counts: Floats) -> Floats:
+    bias = row.mean - row.target if row.bias is None else row.bias
+    return np.hypot(norm(bias) * (row.verdict == "biased"), np.sqrt(total_variance(row) / counts))
+
+
+def _default_sizes(largest: int) -> list[int]:
+    """Two to a decade, and in all about as many estimates as the first sample took."""
+    halves = max(int(2 * math.log10(max(largest, 1))), 2)
+    return [round(10 ** (half / 2)) for half in range(halves + 1)]
+
+
+def _given_sizes(sizes: Any) -> list[int]:
+    if not np.iterable(sizes) or not (listed := list(sizes)):
+        raise TabpgError(f"sizes is {sizes!r}; it must be a list, such as [10, 100, 1000].")
+    return sorted(whole(size, "An entry of sizes") for size in listed)

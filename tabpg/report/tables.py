@@ -1,0 +1,80 @@
+"""Named numbers as bars, or as a table of coloured cells."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.image import AxesImage
+
+from tabpg.arrays import Floats, whole
+from tabpg.exact.solution import largest
+from tabpg.report import style
+
+TOP = 16
+MOST_WRITTEN_COLUMNS = 12
+
+
+def bars(ax: Axes, names: Sequence[str], values: Floats) -> None:
+    finite = np.where(np.isfinite(values), values, 0.0)
+    ax.barh(range(len(names)), finite, 0.66, color=style.colour(0))
+    ax.axvline(0, color=style.INK, linewidth=0.9)
+    for index, (value, end) in enumerate(zip(values, finite, strict=True)):
+        side: dict[str, Any] = {"xytext": (-4, 0), "ha": "right"} if end < 0 else {"xytext": (4, 0)}
+        style.remark(ax, number(value), (end, index), **side)
+    low, high = min(finite.min(), 0.0), max(finite.max(), 0.0)
+    room = 0.3 * (high - low) or 1.0
+    ax.set_xlim(low - room * (low < 0), high + room * (finite.max() >= 0))
+    ax.locator_params(axis="x", nbins=5)
+    style.name_rows(ax, names, 0.25)
+
+
+def gradient_bars(ax: Axes, solution: Any, top: int = TOP) -> None:
+    """The largest entries of the gradient, for either kind of model."""
+    gradient = solution.gradient.ravel()
+    shown = largest(abs(gradient), whole(top, "top"))
+    bars(ax, [solution.policy.parameter_name(index) for index in shown], gradient[shown])
+    some = f": the {len(shown)} largest of {gradient.size:,} entries" * (len(shown) < gradient.size)
+    style.label(ax, f"The true gradient{some}", "∂J/∂θ", "parameter", solution.mdp, grid="x")
+
+
+def cells(
+    ax: Axes, table: Floats, rows: Sequence[str], columns: Sequence[str], what: str, **scale: Any
+) -> None:
+    """A matrix with named rows and columns. A masked entry stays blank."""
+    image = ax.imshow(table, aspect="auto", interpolation="nearest", **scale)
+    if len(columns) <= MOST_WRITTEN_COLUMNS // 2 + 2:
+        write_values(ax, image, table, style.SMALL, 2 if len(columns) > 4 else 3)
+    style.name_rows(ax, rows, 0.27)
+    short = [style.shortened(name, 24) for name in columns]
+    upright = len(short) * (max(map(len, short)) + 2) <= 36
+    slant = {} if upright else {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    style.name_ticks(ax, "x", short, **slant)
+    style.resize(ax, height=max(2.4 + 0.27 * len(rows), 3.0))
+    style.colour_bar(ax, image, what)
+
+
+def write_values(ax: Axes, image: AxesImage, table: Floats, size: float, digits: int = 3) -> None:
+    for row, column in np.argwhere(~np.ma.getmaskarray(table)):
+        value = table[row, column]
+        look = {"ha": "center", "va": "center", "color": ink_on(image, value), "fontsize": size}
+        ax.text(column, row, number(value, digits), **look, in_layout=False)
+
+
+def ink_on(image: AxesImage, value: float) -> str:
+    """Black or white, whichever reads on the colour of `value`."""
+    if not np.isfinite(value):
+        return style.INK
+    red, green, blue, _ = image.cmap(image.norm(value))
+    return style.INK if 0.3 * red + 0.59 * green + 0.11 * blue > 0.5 else "white"
+
+
+def signed_scale(values: Floats) -> dict[str, Any]:
+    """Colours that put 0 in the middle."""
+    reach = float(abs(values[np.isfinite(values)]).max(initial=0)) or 1.0
+    return {"cmap": style.DIVERGING, "vmin": -reach, "vmax": reach}
+
+
+def number(value: float, digits: int = 3) -> str:
+    text = f"{value:.0f}" if 10**digits - 0.5 <= abs(value) < 1e5 else f"{value + 0.0:.{digits}g}"
+    return text.replace("e-0", "e-").replace("e+0", "e").replace("e+", "e").replace("-", "−")

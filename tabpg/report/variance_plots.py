@@ -1,0 +1,142 @@
+"""Bias against variance, and where variance comes from."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter, PercentFormatter
+
+from tabpg.errors import TooLargeError
+from tabpg.estimators.base import NotExactError
+from tabpg.estimators.exact_moments import Moments, Sources
+from tabpg.estimators.figures import norm
+from tabpg.estimators.tuning import BestLambda
+from tabpg.report import style
+from tabpg.report.overview_plots import Rows, has_yardstick, total_variance
+from tabpg.report.wording import amount, batch_phrase, target_word
+from tabpg.studies.assessment import Assessment
+
+_SOURCES = {"start": "start state", "actions": "actions", "transitions": "transitions and rewards"}
+_HATCHES = ("..", "", "///")
+
+
+def bias_variance(ax: Axes, rows: Rows) -> None:
+    """A point per estimator. Where the bias is not exact, a hollow marker shows the sample's."""
+    relative = has_yardstick(rows)
+    variances, biases = [total_variance(row) for row in rows], []
+    for index, (row, variance) in enumerate(zip(rows, variances, strict=True)):
+        bias = row.mean - row.target if row.bias is None else row.bias * (row.verdict == "biased")
+        biases.append(norm(bias) / (norm(row.target) / 100 if relative else 1))
+        look = style.points(index) | {"markersize": 8, "alpha": 0.85, "zorder": 3}
+        look |= {"markerfacecolor": "none"} if row.bias is None else {}
+        ax.plot(variance, biases[-1], **look, label=row.name + _qualifier(row))
+    shown = [variance for variance in variances if 0 < variance < math.inf] or [1.0]
+    least, most = min(shown) / 4, max(shown) * 4
+    if 0 in variances:
+        least = 10.0 ** math.floor(math.log10(least))
+        ax.set_xscale("symlog", linthresh=least, linscale=max(math.log10(most / least) / 6, 1))
+    else:
+        ax.set_xscale("log")
+    top = 1.15 * max(*biases, 11 * relative) or 1.0
+    ax.set(xlim=(-0.3 * least if 0 in variances else least, most), ylim=(-0.06 * top, top))
+    target = target_word(row.target_name for row in rows)
+    if relative:
+        ax.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{share:,g}%"))
+        if target != "target" and top < 40:
+            _reach_of_batches(ax, norm(rows[0].target), least, most)
+    y = f"|bias| / |{target}|" if relative else "|bias|"
+    model = rows[0].sample.setting.mdp
+    style.label(ax, "Bias against variance", "total variance of one estimate", y, model)
+    style.legend(ax)
+
+
+def _qualifier(row: Assessment) -> str:
+    if row.moments is None:
+        return " (sampled)"
+    if row.exact_variance is None:
+        return " (variance sampled)"
+    return " (infinite variance)" if math.isinf(total_variance(row)) else ""
+
+
+def _reach_of_batches(ax: Axes, size: float, least: float, most: float) -> None:
+    """Under each curve, the mean of n estimates has an error of at most 10%."""
+    allowed = 2 * math.log10(0.1 * size)
+    first, last = (math.log10(end) - allowed for end in (least * 2, most / 2))
+    powers = range(max(math.ceil(first), 0), math.floor(last) + 1)
+    angles = np.linspace(0.002, np.pi / 2, 300)
+    for power in powers[:: len(powers) // 5 + 1]:
+        edge = 10 ** (allowed + power)
+        key = "10% error with n estimates" if power == powers[0] else None
+        ax.plot(edge * np.sin(angles) ** 2, 10 * np.cos(angles), color="#aaaaaa", lw=0.8, label=key)
+        text = f"n = {10**power:,}" if power < 5 else f"n = 1e{power}"
+        look = {"rotation": 90, "ha": "right", "va": "bottom", "color": style.MUTED}
+        style.remark(ax, text, (0.95 * edge, 1.0), xytext=(-2, 0), **look)
+
+
+def sources(ax: Axes, rows: Rows) -> None:
+    """Each estimator's variance, as shares due to the start, the actions and the transitions."""
+    splits = [_split(row) for row in rows]
+    if not any(splits):
+        raise NotExactError(
+            "None of these estimators has an exact split of its variance here. "
+            "Use kind='bias-variance'."
+        )
+    _stack(ax, [row.name for row in rows], splits)
+    style.heading(ax, "Sources of variance", rows[0].sample.setting.mdp.title)
+
+
+def sources_of_one(ax: Axes, subject: Moments | Sources) -> None:
+    split = subject if isinstance(subject, Sources) else subject.sources
+    _stack(ax, [""], [split])
+    ax.set_ylabel("")
+    style.heading(ax, "Sources of variance", split.title)
+
+
+def _split(row: Assessment) -> Sources | None:
+    if row.moments is None or row.exact_variance is None:
+        return None
+    try:
+        return row.moments.sources
+    except (NotExactError, TooLargeError):
+        return None
+
+
+def _stack(ax: Axes, names: Sequence[str], splits: Sequence[Sources | None]) -> None:
+    looks = [
+        {"facecolor": style.colour(index), "hatch": hatch, "edgecolor": "white", "linewidth": 0}
+        for index, hatch in zip((2, 0, 4), _HATCHES, strict=True)
+    ]
+    for index, split in enumerate(splits):
+        parts = np.array([getattr(split, key).sum() if split else 0.0 for key in _SOURCES])
+        total = float(parts.sum())
+        if not 0 < total < math.inf:
+            why = "infinite variance" if total else "no variance" if split else "no exact split"
+            style.remark(ax, why, (0, index), color=style.MUTED)
+            continue
+        for look, end, share in zip(looks, parts.cumsum() / total, parts / total, strict=True):
+            ax.barh(index, share, 0.62, end - share, **look)
+        style.remark(ax, amount(total), (1, index), xytext=(5, 0))
+    style.name_rows(ax, names)
+    ax.set_xlim(0, 1)
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    style.label(ax, "", "share of the total variance (at right)", "estimator", grid=None)
+    keys = zip(looks, _SOURCES.values(), strict=True)
+    style.legend(ax, [Patch(**look, label=name) for look, name in keys])
+
+
+def against_lambda(ax: Axes, best: BestLambda) -> None:
+    curves = {
+        "mean squared error": best.errors,
+        "squared bias": best.squared_bias,
+        "variance of the mean": best.variance / best.batch,
+    }
+    for index, (name, curve) in enumerate(curves.items()):
+        ax.plot(best.lams, curve, **style.points(index) | style.line(index), ms=3.5, label=name)
+    ax.axvline(best.lam, color=style.INK, linewidth=0.9, label=f"best λ = {best.lam:.3g}")
+    if (finite := best.errors[np.isfinite(best.errors)]).max() > 30 * best.mse > 0:
+        ax.set(yscale="log", ylim=(best.mse / 30, 2 * finite.max()))
+    title = f"GAE's error in {batch_phrase(best.batch)}"
+    style.label(ax, title, "λ", "exact squared error", best.mdp)
+    style.legend(ax)
