@@ -11,9 +11,10 @@ from tabpg.models.mdp import MDP
 TIE = 1e-14
 # The error allowed in each value, relative to that value, if iteration alone is to settle it.
 ACCURACY = 1e-10
-ROUNDS, SWEEPS_PER_ROUND = 30, 80
-# An iteration that shrinks the error by less than this per sweep is left to exact solves.
-SLOW = 0.9
+ROUNDS, SWEEPS_PER_ROUND = 60, 80
+# An iteration that shrinks the error by less than this per sweep is left to exact solves,
+# once fewer than this part of the choices change in a round.
+SLOW, SETTLED = 0.9, 3e-4
 
 
 def iterate_values(mdp: MDP, allowed: Flags, gamma: float) -> tuple[Floats, Integers, bool]:
@@ -41,7 +42,7 @@ def iterate_values(mdp: MDP, allowed: Flags, gamma: float) -> tuple[Floats, Inte
         # The more choices have just changed, the less it pays to evaluate them closely.
         changed = np.count_nonzero(choice != previous) / size
         goal = max((high - low) * changed / 4, allowance / (4 * reach))
-        if not _follow(model, choice, rows, goal, V, swept):
+        if not _follow(model, choice, rows, goal, V, swept) and changed < SETTLED:
             break
         choice, previous = previous, choice
     best_step(model, allowed, V, swept, choice)
@@ -112,7 +113,7 @@ def _follow(
             low, high = min(low, V[s] - spare[s]), max(high, V[s] - spare[s])
         if high - low <= goal:
             return True
-        if sweep >= 8 and high - low > SLOW**2 * before:
+        if sweep >= 24 and high - low > SLOW**2 * before:
             return False
         before = high - low
     return True
