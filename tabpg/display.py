@@ -7,7 +7,10 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 SHOWN_ROWS = 12
 _WIDEST_WORD = 48
@@ -57,7 +60,8 @@ class Summary:
             ]
             widest = min(max(map(cell_len, words), default=1), _WIDEST_WORD)
             least += widest + 2
-            numeric = any(isinstance(row[index], Real | Figure) for row in self.rows)
+            given = [row[index] for row in self.rows if row[index] is not None]
+            numeric = not given or any(isinstance(value, Real | Figure) for value in given)
             fixed = numeric and all(" " not in row[index] for row in texts)
             table.add_column(
                 Text(plain(column)),
@@ -95,6 +99,16 @@ class Printable:
 
     def _repr_html_(self) -> str:
         return self.summary().html()
+
+
+class Plottable(Printable):
+    """A result that can be drawn."""
+
+    def plot(self, ax: "Axes | None" = None, **options: Any) -> "Axes":
+        """Draw on `ax`, or on a new figure. `kind=` chooses among the plots in docs/plots.md."""
+        from tabpg.report.plots import plot
+
+        return plot(self, ax, **options)
 
 
 def builtin(value: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tabpg.arrays import Floats, frozen
-from tabpg.display import SHOWN_ROWS, Printable, Summary, builtin
+from tabpg.display import SHOWN_ROWS, Plottable, Summary, builtin
 from tabpg.errors import TooLargeError
 from tabpg.estimators import figures
 from tabpg.estimators.base import Estimator, NotExactError
@@ -23,7 +23,7 @@ PRINTING_PATIENCE = 3.0
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sources(Printable):
+class Sources(Plottable):
     """The variance by what causes it. Each part has theta's shape, and they sum to the variance.
 
     A draw is charged with the variance of the change that it makes to the expected estimate.
@@ -47,7 +47,7 @@ class Sources(Printable):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Moments(Printable):
+class Moments(Plottable):
     """`mean`, `bias` and `variance` have theta's shape, and `covariance` is flat, d × d.
 
     Second moments are found on first use, so the mean is available where they are not. They then

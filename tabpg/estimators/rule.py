@@ -57,7 +57,8 @@ class Rule:
     With a `behaviour`, that policy draws the actions. Step t's weight then carries the ratios π/μ
     of steps 0 to t, and each later reward or δ in Aₜ those up to its own step.
 
-    With a `parameter_baseline` b, shaped like theta, the estimate loses b ∘ scale · Σ αᵗ ψₜ.
+    With a `parameter_baseline` b, shaped like theta, the estimate loses b ∘ scale · Σ αᵗ ψₜ,
+    where each term carries its ratios too.
     """
 
     policy: BoundPolicy

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tabpg.arrays import Floats, floats, frozen
-from tabpg.display import Printable, Summary
+from tabpg.display import Plottable, Summary
 from tabpg.errors import ConvergenceError, NeverEndsError, PolicyError, TabpgError
 from tabpg.exact.compiled import Problem, Workspace, evaluate, problem, workspace
 from tabpg.exact.finite import WORK_PER_CALL
@@ -22,7 +22,7 @@ LEAST_SHARE = 1_000_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Landscape(Printable):
+class Landscape(Plottable):
     """`gradient` is shaped like `thetas`, and J like their leading axes, with nan for no J."""
 
     mdp: Any

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tabpg.arrays import Floats, floats, frozen, whole
-from tabpg.display import SHOWN_ROWS, Printable, Summary, cell
+from tabpg.display import SHOWN_ROWS, Plottable, Summary, cell
 from tabpg.errors import NeverEndsError, TabpgError
 from tabpg.exact import curvature
 from tabpg.exact.average import Average
@@ -24,7 +24,7 @@ SHOWN_STATES = 5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Solution(Printable):
+class Solution(Plottable):
     """Under a horizon V is (H, S), and Q and the advantage are (H, S, A); else they lack H.
 
     `rho` is (S,) and is not normalised. Q and the advantage are 0 for an unavailable action. Under

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tabpg.arrays import Floats, flag, frozen, whole
-from tabpg.display import SHOWN_ROWS, Printable, Summary
+from tabpg.display import SHOWN_ROWS, Plottable, Summary
 from tabpg.errors import EstimatorError, TooLargeError
 from tabpg.estimators.base import Estimator
 from tabpg.estimators.setting import Setting, setting_for
@@ -29,7 +29,7 @@ Progress = Callable[[int], object]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sample(Printable):
+class Sample(Plottable):
     """`n` independent estimates, which took `steps` environment steps in all.
 
     `mean` and `variance`, that of one estimate, have theta's shape. The variance and `stderr` are

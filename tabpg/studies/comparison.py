@@ -4,10 +4,10 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tabpg.arrays import Floats, flag, whole
-from tabpg.display import Printable, Summary, percent, rounded
+from tabpg.display import Plottable, Summary, percent, rounded
 from tabpg.errors import EstimatorError, NeverEndsError, PolicyError, TooLargeError, suggest
 from tabpg.estimators import figures
 from tabpg.estimators.setting import Setting, setting_for
@@ -20,9 +20,6 @@ from tabpg.sampling.jobs import ESTIMATE_COST, thread_count
 from tabpg.sampling.routing import job_for
 from tabpg.sampling.streams import seed_key
 from tabpg.studies.assessment import Assessment, assess
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 # The work of a comparison with no n, in steps: about a second. It is a count, so that it repeats.
 BUDGET = 2.5e8
@@ -42,7 +39,7 @@ Progress = Callable[[str, float], object]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison(Printable):
+class Comparison(Plottable):
     """A row per estimator, reached by position or by name: `comparison["reinforce"]`.
 
     `skipped` gives the reason why each missing member of the default set does not exist here.
@@ -111,12 +108,6 @@ class Comparison(Printable):
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         write_csv(path, self.records)
-
-    def plot(self, ax: "Axes | None" = None, **options: Any) -> "Axes":
-        """Draw the comparison; docs/plots.md lists the kinds."""
-        from tabpg.report.comparison_plots import plot_comparison
-
-        return plot_comparison(self, ax, **options)
 
     def summary(self) -> Summary:
         columns = (

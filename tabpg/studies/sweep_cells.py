@@ -24,6 +24,7 @@ from tabpg.errors import TabpgError, TooLargeError, suggest
 from tabpg.estimators.base import Estimator
 from tabpg.estimators.custom import Custom
 from tabpg.estimators.specs import as_estimator
+from tabpg.studies.learning.methods import as_method
 
 FORMAT = 1
 MAX_CELLS = 200_000
@@ -43,7 +44,7 @@ class Case:
     mdp: Any
     overrides: Mapping[str, Any]
     policy: Any
-    estimator: Estimator | str
+    estimator: Estimator
 
     @cached_property
     def identity(self) -> str:
@@ -153,10 +154,8 @@ def _rows(cell: Cell, threads: int) -> list[Record]:
     ]
 
 
-def _declared(job: str, estimator: Any) -> Estimator | str:
-    if job == "train" and isinstance(estimator, str):
-        return estimator
-    return as_estimator(estimator)
+def _declared(job: str, estimator: Any) -> Estimator:
+    return as_method(estimator) if job == "train" else as_estimator(estimator)
 
 
 def _axis(value: Any, name: str) -> Any:
