@@ -40,6 +40,7 @@ def features(matcher: Matcher, coupled: bool, read: Collection[str]) -> frozense
     options = matcher.options
     holds = {
         "unpadded": options.layout != "padded",
+        "batched": options.layout != "episode",
         "coupled": coupled,
         "holes": options.holes,
         "formula": options.expect != "unbiased",

@@ -91,7 +91,7 @@ def _forms(name: str, needs: str = "", **choices: Any) -> list[Fault]:
 
 _EITHER = [False, True]
 _EARLY = ["not next done", "not final done"]
-_STALE = ["current", "zero", "first", "previous"]
+_STALE = ["current", "first", "previous"]
 _SHIFTS = [
     *("next", "next in episode", "next, wrapped"),
     *("previous", "previous in episode", "previous, wrapped"),
@@ -155,9 +155,10 @@ FAULTS: list[Fault] = [
         limit=["cut", "never"],
     ),
     *_forms("stale-last-value", last_value=_STALE, last_covers_limit=_EITHER),
+    *_forms("stale-last-value", "batched", last_value="zero", last_covers_limit=_EITHER),
     *_forms("stale-last-value", "padded", limit_value="current"),
     *_forms("rewards-a-step-late", rewards=[*_SHIFTS, "left out"]),
-    *_forms("rewards-a-step-late", rewards=["next", "previous"], shifted=True),
+    *_forms("rewards-a-step-late", "batched unpadded", rewards=["next", "previous"], shifted=True),
     *_forms("discounted-not-summed", summing=["one step", "by step", "by step and lam"]),
     *_forms("discounted-not-summed", "unpadded", summing="by column"),
     *_forms("discounted-not-summed", "returns", summing="none"),

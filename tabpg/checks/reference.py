@@ -93,7 +93,8 @@ class Reference:
             ends = (trial["done"] & f.boots_limit) | (trial.cut_rows & f.boots_row)
             terms = rewards + gamma * ahead * ends
         terms = terms * self.mask if f.masked or f.holes else terms
-        decays = decay * (self._flags(f.trace) & self._flags(f.trace_stops) & ~trial.line_ends)
+        runs_on = self._flags(f.trace) & self._flags(f.trace_stops) & ~trial.line_ends
+        decays = np.where(runs_on, decay, 0.0)
         if f.holes:
             decays = np.where(trial.real & ~self.mask, 1.0, decays)
         match f.summing:
