@@ -24,7 +24,7 @@ from tabpg.errors import NeverEndsError, TooLargeError
 from tabpg.estimators.flows import Flow, Graph, reached_chain
 from tabpg.estimators.rule import Form, Rule
 from tabpg.exact.chain import Chain, induced_chain
-from tabpg.exact.discounted import RESOLUTION
+from tabpg.exact.shaping import RESOLUTION
 
 MAX_STEP_PAIRS = 200_000_000
 # What rounding may do to a short sum, relative to the sizes of its terms.

@@ -72,7 +72,7 @@ class Rule:
 
     @property
     def mdp(self) -> MDP:
-        """The model that episodes are drawn from. Its own gamma and horizon play no further part."""
+        """The model that episodes are drawn from. Its gamma and horizon play no further part."""
         return self.policy.mdp
 
     @cached_property

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tabpg.arrays import Floats, frozen
-from tabpg.display import Printable, Summary
+from tabpg.display import Plottable, Summary
 from tabpg.errors import TooLargeError
 from tabpg.estimators import figures
 from tabpg.estimators.base import NotExactError
@@ -25,7 +25,7 @@ _FIGURES = (
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Assessment(Printable):
+class Assessment(Plottable):
     """`mean`, `variance` and `stderr` are sampled. The `exact_` figures are None where unknown.
 
     `error`, `relative_bias` and `detectable_bias` are norms, as shares of the target's norm.
