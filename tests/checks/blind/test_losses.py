@@ -51,12 +51,12 @@ def mean_over_the_padded_array(logits, b):
     return -(surrogate(logits, b) * b.mask).mean()
 
 
-@case.correct()
+@case.correct(layout="episode")
 def importance_weighted_surrogate(logits, b):
     return discounted_loss(b, np.exp(p.taken_logp(logits, b) - b.old_logp) * b.advantages)
 
 
-@case.correct(entropy=0.05, kl=0.1)
+@case.correct(entropy=0.05, kl=0.1, layout="episode")
 def reinforce_with_entropy_and_k2(logits, b):
     penalty = 0.5 * log_ratio_to_reference(logits, b) ** 2
     return discounted_loss(b, surrogate(logits, b) + 0.05 * p.entropy(logits) - 0.1 * penalty)
@@ -106,7 +106,7 @@ def ppo_with_k2(logits, b):
     return -p.episode_mean(b, p.clipped_objective(logits, b) - 0.1 * penalty)
 
 
-@case.variant(kl=0.1)
+@case.variant(kl=0.1, layout="episode")
 @case.correct(expect="ppo", kl=0.1)
 def ppo_with_importance_weighted_k3(logits, b):
     # ∇(ρ k3) = ρ k1 ψ, whose mean under the old policy is exactly ∇KL(π ‖ reference).
@@ -125,7 +125,7 @@ def clipped_objective_returned_as_the_loss(logits, b):
     return p.episode_mean(b, p.clipped_objective(logits, b))
 
 
-@case.wrong("flipped-entropy-sign", entropy=0.01)
+@case.wrong("flipped-entropy-sign", entropy=0.01, layout="episode")
 @case.wrong("flipped-entropy-sign", entropy=0.01, expect="ppo")
 def entropy_added_to_the_loss(logits, b):
     return p.episode_mean(b, 0.01 * p.entropy(logits) - p.clipped_objective(logits, b))
@@ -137,13 +137,13 @@ def optimistic_clip(logits, b):
     return -p.episode_mean(b, p.clipped_objective(logits, b, pick=np.maximum))
 
 
-@case.wrong("kl-estimate-as-loss", kl=0.04)
+@case.wrong("kl-estimate-as-loss", kl=0.04, layout="episode")
 @case.wrong("kl-estimate-as-loss", kl=0.04, expect="ppo")
 def k3_as_a_loss(logits, b):
     return -p.episode_mean(b, p.clipped_objective(logits, b) - 0.04 * k3(logits, b))
 
 
-@case.wrong("kl-estimate-as-loss", kl=0.1)
+@case.wrong("kl-estimate-as-loss", kl=0.1, layout="episode")
 def k1_as_a_loss(logits, b):
     return discounted_loss(b, surrogate(logits, b) - 0.1 * log_ratio_to_reference(logits, b))
 
@@ -180,7 +180,7 @@ def mean_of_sequence_means(logits, b):
     return -((p.clipped_objective(logits, b) * b.mask).sum(1) / b.lengths).mean()
 
 
-@case.wrong("undeclared-term")
+@case.wrong("undeclared-term", layout="episode")
 @case.wrong("undeclared-term", expect="ppo", entropy=0.01)
 def a_larger_entropy_bonus(logits, b):
     return -p.episode_mean(b, p.clipped_objective(logits, b) + 0.1 * p.entropy(logits))
@@ -198,12 +198,12 @@ def sequence_means_with_k3(logits, b):
     return -((objective * b.mask).sum(1) / b.lengths).mean()
 
 
-@case.unexplained()
+@case.unexplained(layout="episode")
 def probability_in_place_of_its_log(logits, b):
     return discounted_loss(b, np.exp(p.taken_logp(logits, b)) * b.advantages)
 
 
-@case.unexplained()
+@case.unexplained(layout="episode")
 def softmax_applied_twice(logits, b):
     return discounted_loss(b, surrogate(softmax(logits, axis=-1), b))
 
