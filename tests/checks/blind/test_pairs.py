@@ -84,7 +84,6 @@ def test_the_function_is_correct_without_its_slips(layout):
         ("gae", "packed", CENTRED, DEVIATION),
         ("gae", "flat", BOTH, THROUGH_CUT),
         ("gae", "flat", NO_MASK, NO_LAMBDA),
-        ("gae", "episode", LATE, TIME_LIMIT),
         ("gae", "packed", BEFORE, SIGN),
         ("gae", "padded", PADDING, NO_GAMMA),
         ("gae", "padded", LATE, TIME_LIMIT),
@@ -100,6 +99,12 @@ def test_both_faults_are_named(expect, layout, first, second):
     slips = frozenset({first, second})
     options = {"expect": expect, "layout": layout}
     Case("advantages", gae_with(slips), options, ("wrong",), slips).verify()
+
+
+def test_a_pair_is_named_with_its_twin():
+    # Where a row is one episode, a missing last value is a missing bootstrap at the time limit.
+    fn, options = gae_with(frozenset({LATE, TIME_LIMIT})), {"expect": "gae", "layout": "episode"}
+    Case("advantages", fn, options, ("wrong",), frozenset({LATE, TIME_LIMIT, STALE_LAST})).verify()
 
 
 def test_allowing_one_fault_does_not_excuse_the_other():
