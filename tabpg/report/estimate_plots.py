@@ -14,13 +14,15 @@ from tabpg.errors import TabpgError
 from tabpg.estimators.exact_moments import Moments
 from tabpg.estimators.figures import norm
 from tabpg.estimators.setting import Setting
+from tabpg.exact.solution import largest
 from tabpg.report import style
 from tabpg.report.kinds import one_of
 from tabpg.report.overview_plots import Rows, has_yardstick, total_variance
 from tabpg.report.resampling import Resampler
 from tabpg.report.wording import target_word
 
-MOST_NAMED = 8
+MOST_NAMED, MOST_DRAWN = 8, 5000
+REPEATS = 40
 # Beyond this many markers, a vector file holds them as a picture.
 MOST_VECTOR_POINTS = 2000
 
@@ -55,9 +57,11 @@ def _against_truth(
     ax: Axes, setting: Setting[Any, Any], series: Sequence[Series], what: str, target: str
 ) -> None:
     title = f"Estimates against the true {target}"
-    if setting.policy.size > MOST_NAMED:
-        _on_the_diagonal(ax, series, target)
-        style.label(ax, title, f"true {target}, one point per parameter", what, setting.mdp)
+    if (size := setting.policy.size) > MOST_NAMED:
+        shown = largest(np.max([abs(each.mean).ravel() for each in series], axis=0), MOST_DRAWN)
+        _on_the_diagonal(ax, series, shown, target)
+        each = "per parameter" if len(shown) == size else f"for the {len(shown):,} largest"
+        style.label(ax, title, f"true {target} (a point {each})", what, setting.mdp)
     else:
         _by_parameter(ax, setting, series, target)
         what += "" if series[0].reach is None else " ± 2 standard errors"
@@ -80,23 +84,27 @@ def _by_parameter(
     style.name_rows(ax, names, min(0.25 + 0.1 * len(series), 5 / size))
 
 
-def _on_the_diagonal(ax: Axes, series: Sequence[Series], target: str) -> None:
-    crowded = series[0].mean.size * len(series) > MOST_VECTOR_POINTS
+def _on_the_diagonal(ax: Axes, series: Sequence[Series], shown: list[int], target: str) -> None:
+    crowded = len(shown) * len(series) > MOST_VECTOR_POINTS
     errors = [norm(each.mean - each.target) for each in series]
     # The noisiest go at the back, where they hide nothing.
     depths = 2 - np.argsort(np.argsort(errors)) / (2 * len(series))
     for index, (name, truth, mean, _) in enumerate(series):
         look = style.points(index) | {"markersize": 3 if crowded else 4.5, "mew": 0, "alpha": 0.75}
         look |= {"rasterized": crowded, "zorder": depths[index]}
-        ax.plot(truth.ravel(), mean.ravel(), **look, label=name)
+        ax.plot(truth.flat[shown], mean.flat[shown], **look, label=name)
     ends = [min(each.target.min() for each in series), max(each.target.max() for each in series)]
     ax.plot(ends, ends, color=style.INK, linewidth=0.9, zorder=3, label=f"true {target}")
 
 
-def error(ax: Axes, rows: Rows, x: str = "estimates", sizes: Any = None, repeats: int = 16) -> None:
+def error(
+    ax: Axes, rows: Rows, x: str = "estimates", sizes: Any = None, repeats: int | None = None
+) -> None:
     """Root mean squared error: a line from the moments, and markers from fresh samples."""
     by_steps = one_of(x, "x", ("estimates", "steps")) == "steps"
-    repeats, relative = whole(repeats, "repeats"), has_yardstick(rows)
+    affordable = min(max(min(row.n for row in rows) // 14, 4), REPEATS)
+    repeats = affordable if repeats is None else whole(repeats, "repeats")
+    relative = has_yardstick(rows)
     keys, errors = [], []
     for index, row in enumerate(rows):
         counts = _default_sizes(row.n // repeats) if sizes is None else _given_sizes(sizes)

@@ -109,8 +109,8 @@ def _draw(
         ]
         keys = update_field.draw_updates(*field, updates, estimator.spec, batch)
     ax.set(xlim=places[grid[0, [0, -1]], 0], ylim=places[grid[[0, -1], 0], 1])
-    style.resize(ax, height=5.2)
-    title = "The objective, with arrows scaled point by point"
+    style.resize(ax, height=style.inches_across(ax) + 1.1)
+    title = "J, and arrows scaled point by point"
     style.label(ax, title, names[0], names[1], found.mdp, grid=None)
     style.legend(ax, keys)
 

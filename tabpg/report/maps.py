@@ -1,5 +1,6 @@
 """Values, policies and gradients on the map of a grid."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from tabpg.report import style, tables
 
 WALL = "#9a9a9a"
 # The longest side, in cells, at which text and arrows can still be read.
-MOST_WRITTEN, MOST_ARROWS = 12, 40
+MOST_SYMBOLS, MOST_ARROWS = 24, 40
 
 
 def has_map(mdp: MDP) -> bool:
@@ -40,10 +41,9 @@ def paint(ax: Axes, mdp: MDP, values: Floats, title: str, what: str) -> None:
     table.data[:] = 0
     table[tuple(np.transpose(layout.cells))] = values
     image = ax.imshow(table, cmap=style.SEQUENTIAL, interpolation="nearest")
-    if (side := max(table.shape)) <= MOST_WRITTEN:
-        tables.write_values(ax, image, table, min(80 / side, style.SMALL), 3 if side < 7 else 2)
-    _symbols(ax, layout, image, values)
     style.colour_bar(ax, image, what)
+    tables.write_values(ax, image, table, style.inches_across(ax) / max(table.shape))
+    _symbols(ax, layout, image, values)
 
 
 def arrows(ax: Axes, mdp: MDP, probabilities: Floats, title: str) -> None:
@@ -111,7 +111,8 @@ def _board(ax: Axes, mdp: MDP, title: str) -> Layout:
     ax.set(xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5))
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-    style.resize(ax, height=1.2 + min(max(4.4 * height / width, 1.2), 4.4))
+    across = style.inches_across(ax) - 0.9
+    style.resize(ax, height=1.2 + min(max(across * height / width, 1.2), 1.2 * across))
     style.label(ax, title, "column", "row", mdp, grid=None)
     ax.spines[:].set_visible(False)
     return layout
@@ -121,10 +122,12 @@ def _symbols(
     ax: Axes, layout: Layout, image: AxesImage | None = None, values: Floats | None = None
 ) -> None:
     """The map's own letters, such as S and G, in the corners of their cells."""
-    if (side := max(_shape(layout))) > 2 * MOST_WRITTEN:
+    if (side := max(_shape(layout))) > MOST_SYMBOLS:
         return
+    ((commonest, count),) = Counter("".join(layout.rows)).most_common(1)
+    floor = ". " + commonest * (2 * count > len(layout.cells))
     for state, (row, column) in enumerate(layout.cells):
-        if (symbol := layout.rows[row][column]) not in ". ":
+        if (symbol := layout.rows[row][column]) not in floor:
             ink = (
                 style.INK
                 if image is None or values is None

@@ -19,7 +19,7 @@ REPEATS = 100
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
-def overview(ax: Axes, rows: Rows, batch: int | None = None, repeats: int = REPEATS) -> None:
+def overview(ax: Axes, rows: Rows, batch: int | None = None, repeats: int | None = None) -> None:
     """`spread` on the left and `cost` on the right, in the space that `ax` had."""
     style.resize(ax, width=10.0)
     if spec := ax.get_subplotspec():
@@ -37,10 +37,11 @@ def overview(ax: Axes, rows: Rows, batch: int | None = None, repeats: int = REPE
     style.heading(beside, _cost_title(rows), "(less is better)")
 
 
-def spread(ax: Axes, rows: Rows, batch: int | None = None, repeats: int = REPEATS) -> None:
+def spread(ax: Axes, rows: Rows, batch: int | None = None, repeats: int | None = None) -> None:
     """Fresh batch means, each reduced to its length along the target."""
-    repeats, fewest = whole(repeats, "repeats"), min(row.n for row in rows)
     # Unless asked, the plot draws no more than the comparison did.
+    fewest = min(row.n for row in rows)
+    repeats = min(REPEATS, fewest) if repeats is None else whole(repeats, "repeats")
     affordable = 10 ** int(math.log10(max(fewest / repeats, 1)))
     batch = min(affordable, 100) if batch is None else whole(batch, "batch")
     setting, target = rows[0].sample.setting, target_word(row.target_name for row in rows)
@@ -63,7 +64,7 @@ def spread(ax: Axes, rows: Rows, batch: int | None = None, repeats: int = REPEAT
     ax.set_xlim(left, max(right, truth + 0.45 * (truth - left)))  # Room for the remark.
     style.remark(ax, f"true {target}", (truth, -0.72), xytext=(4, 0))
     if relative:
-        along = f"component along the true {target}, as a multiple of it"
+        along = f"estimate / true {target}, in its direction"
         _shade_wrong_way(ax)
     else:
         along = f"error in {style.shortened(setting.policy.parameter_name(noisiest))}"
@@ -74,7 +75,7 @@ def spread(ax: Axes, rows: Rows, batch: int | None = None, repeats: int = REPEAT
 def cost(ax: Axes, rows: Rows) -> None:
     """The environment steps that a 10% error needs, or the variance where the target is 0."""
     relative = has_yardstick(rows)
-    values = [row.steps_needed if relative else total_variance(row) for row in rows]
+    values = [np.ceil(row.steps_needed) if relative else total_variance(row) for row in rows]
     shown = [value for value in values if 0 < value < math.inf] or [1.0, 100.0]
     low, high = math.log10(min(shown)), math.log10(max(shown))
     left = 10.0 ** math.floor(low - 0.3)

@@ -61,7 +61,7 @@ def gradient(ax: Axes, solution: Solution, t: int = 0, top: int | None = None) -
         tables.gradient_bars(ax, solution, tables.TOP if top is None else top)
         return
     when, table = (at_step(mdp, t), table[t]) if table.ndim == 3 else ("", table)
-    title = f"The true gradient{when}, by the direction of each action{bonus_of(solution)}"
+    title = f"The true gradient{when}, by action{bonus_of(solution)}"
     maps.wedges(ax, mdp, table[mdp.observation], title, "∂J/∂θ")
 
 

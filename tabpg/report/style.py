@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -25,6 +26,7 @@ LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 _LONGEST_NAME = 44
 _CHARACTER_WIDTH = 0.56 / 72  # In inches, per point of font size.
+_SUBPLOT_SHARE = 0.775  # Of a figure's width, before any layout.
 _UNLABELLED = re.compile(r"_(child|container)\d+|_nolegend_|")
 
 
@@ -89,7 +91,8 @@ def name_rows(ax: Axes, names: Sequence[str], inches_each: float = 0.36) -> None
     name_ticks(ax, "y", names)
     ax.set_ylim(len(names) - 0.5, -0.5)
     ax.tick_params(axis="y", length=0)
-    resize(ax, height=max(1.7 + inches_each * len(names), 2.6))
+    width = max(ax.figure.figure.get_figwidth(), 3.7 + _width_of_names(ax))
+    resize(ax, width, max(1.7 + inches_each * len(names), 2.6))
 
 
 def legend(ax: Axes, extra: Sequence[Artist] = ()) -> None:
@@ -99,7 +102,8 @@ def legend(ax: Axes, extra: Sequence[Artist] = ()) -> None:
     if not handles:
         return
     names = [shortened(handle.get_label(), 2 * _LONGEST_NAME) for handle in handles]
-    room = _characters(ax, SMALL)
+    # A key that is wider than its axes and their margins would squeeze them.
+    room = _characters(ax, SMALL) + (10 if ax.child_axes else -2)
     columns = max(
         (count for count in (2, 3, 4) if _key_width(names, count) <= room and count <= len(names)),
         default=1,
@@ -120,7 +124,7 @@ def legend(ax: Axes, extra: Sequence[Artist] = ()) -> None:
         borderaxespad=0,
     )
     for text, name in zip(key.get_texts(), names, strict=True):
-        text.set(text=textwrap.fill(name, room - 6), **LITERAL)
+        text.set(text=textwrap.fill(name, room - 6, break_on_hyphens=False), **LITERAL)
     added = len(names) / columns if previous is None else 1 / columns
     resize(ax, height=ax.figure.figure.get_figheight() + 0.19 * added)
 
@@ -146,24 +150,38 @@ def shortened(name: str, most: int = _LONGEST_NAME) -> str:
     return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
 
 
+def inches_across(ax: Axes) -> float:
+    """About how wide the axes will be, once their labels and any colour bar have made room."""
+    whole = ax.figure.bbox.width / ax.figure.dpi
+    if (spec := ax.get_subplotspec()) is None:
+        return ax.get_position().width * whole
+    cell = spec.get_position(ax.figure.figure).width * whole / _SUBPLOT_SHARE
+    return cell - 0.6 - _width_of_names(ax) - 0.9 * bool(ax.child_axes)
+
+
 def _shifted(ax: Axes, x: float = 0, y: float = 0) -> Transform:
     return offset_copy(ax.transAxes, ax.figure.figure, x, y, units="points")
 
 
 def _key_width(names: list[str], columns: int) -> int:
-    rows = -(-len(names) // columns)
-    return sum(max(map(len, names[at : at + rows])) + 8 for at in range(0, len(names), rows))
+    parts = np.array_split(list(map(len, names)), columns)
+    return sum(part.max(initial=0) + 8 for part in parts)
+
+
+def _width_of_names(ax: Axes) -> float:
+    """About how many inches the names along the y axis take."""
+    names = [text.get_text() for text in ax.get_yticklabels() if not text.get_parse_math()]
+    return max(map(len, names), default=0) * SMALL * _CHARACTER_WIDTH
 
 
 def _characters(ax: Axes, size: float) -> int:
-    """About how many characters fit across the axes, once their tick labels have made room."""
-    whole = ax.figure.bbox.width / ax.figure.dpi
-    spec = ax.get_subplotspec()
-    inches = ax.get_position(original=True).width * whole / (0.775 if spec else 1)
-    names = [text for text in ax.get_yticklabels() if not text.get_parse_math()]
-    margin = max((len(text.get_text()) for text in names), default=0) * SMALL * _CHARACTER_WIDTH
-    return max(int((inches - margin - 0.7) / (size * _CHARACTER_WIDTH)), 30)
+    """About how many characters fit in a line that is centred on the axes."""
+    return max(int((inches_across(ax) + 0.2) / (size * _CHARACTER_WIDTH)), 30)
 
 
 def _wrapped(ax: Axes, text: str, size: float) -> str:
-    return textwrap.fill(plain(text), _characters(ax, size), break_on_hyphens=False)
+    text, room = plain(text), _characters(ax, size)
+    before, bracket, after = text.rpartition(" (")
+    if len(text) > room and bracket and max(len(before), len(after) + 1) <= room:
+        return f"{before}\n({after}"
+    return textwrap.fill(text, room, break_on_hyphens=False)

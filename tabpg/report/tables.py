@@ -12,7 +12,7 @@ from tabpg.exact.solution import largest
 from tabpg.report import style
 
 TOP = 16
-MOST_WRITTEN_COLUMNS = 12
+SMALLEST_TEXT = 6.5
 
 
 def bars(ax: Axes, names: Sequence[str], values: Floats) -> None:
@@ -43,19 +43,31 @@ def cells(
 ) -> None:
     """A matrix with named rows and columns. A masked entry stays blank."""
     image = ax.imshow(table, aspect="auto", interpolation="nearest", **scale)
-    if len(columns) <= MOST_WRITTEN_COLUMNS // 2 + 2:
-        write_values(ax, image, table, style.SMALL, 2 if len(columns) > 4 else 3)
+    ax.hlines(np.arange(1, len(rows)) - 0.5, -0.5, len(columns) - 0.5, color="white")
+    ax.vlines(np.arange(1, len(columns)) - 0.5, -0.5, len(rows) - 0.5, color="white")
     style.name_rows(ax, rows, 0.27)
     short = [style.shortened(name, 24) for name in columns]
-    upright = len(short) * (max(map(len, short)) + 2) <= 36
+    upright = 0.075 * len(short) * (max(map(len, short)) + 1) <= style.inches_across(ax) - 0.9
     slant = {} if upright else {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
     style.name_ticks(ax, "x", short, **slant)
-    style.resize(ax, height=max(2.4 + 0.27 * len(rows), 3.0))
+    style.resize(
+        ax, height=max(1.7 + 0.27 * len(rows), 2.8) + 0.055 * max(map(len, short)) * (not upright)
+    )
     style.colour_bar(ax, image, what)
+    write_values(ax, image, table, style.inches_across(ax) / len(columns))
 
 
-def write_values(ax: Axes, image: AxesImage, table: Floats, size: float, digits: int = 3) -> None:
-    for row, column in np.argwhere(~np.ma.getmaskarray(table)):
+def write_values(ax: Axes, image: AxesImage, table: Floats, cell_inches: float) -> None:
+    """Each cell's number, in as many digits as fit, or not at all if two don't."""
+    if cell_inches < 0.2:
+        return
+    places = np.argwhere(~np.ma.getmaskarray(table))
+    for digits in (3, 2):
+        longest = max((len(number(table[*place], digits)) for place in places), default=1)
+        size = min(72 * cell_inches / (0.64 * longest + 0.5), style.SMALL)
+        if size == style.SMALL:
+            break
+    for row, column in places if size >= SMALLEST_TEXT else ():
         value = table[row, column]
         look = {"ha": "center", "va": "center", "color": ink_on(image, value), "fontsize": size}
         ax.text(column, row, number(value, digits), **look, in_layout=False)

@@ -95,9 +95,9 @@ def draw_updates(
 
 
 def _scales(cell: Floats, vectors: Floats, of_zero: float = 0.0) -> Floats:
-    """The factors that make each vector 0.55 of a cell long."""
+    """The factors that make each vector half a cell long."""
     lengths = np.hypot(*(vectors / cell).T)
-    return np.divide(0.55, lengths, out=np.full(len(lengths), of_zero), where=lengths > 1e-300)
+    return np.divide(0.5, lengths, out=np.full(len(lengths), of_zero), where=lengths > 1e-300)
 
 
 def _fitting_batch(spreads: Sequence[Floats], cell: Floats) -> int:

@@ -1,6 +1,6 @@
 """Numbers and names as a plot or a sentence gives them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tabpg.display import rounded
 
@@ -26,3 +26,7 @@ def target_word(names: Iterable[str]) -> str:
 
 def batch_phrase(batch: int) -> str:
     return "one estimate" if batch == 1 else f"the mean of {batch:,} estimates"
+
+
+def listed(names: Sequence[str], conjunction: str) -> str:
+    return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
