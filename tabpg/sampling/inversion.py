@@ -8,92 +8,22 @@ table gives neither, as a small change to it can send a draw anywhere.
 from typing import NamedTuple
 
 import numpy as np
-from numpy import uint32, uint64
-from numpy.typing import NDArray
+from numpy import uint64
 
-from tabpg.arrays import Floats, Integers, frozen
+from tabpg.arrays import Floats, Integers
 from tabpg.errors import TooLargeError
 from tabpg.jit import kernel
-from tabpg.models.mdp import MDP
 from tabpg.sampling.alias import Words
-from tabpg.sampling.sparse_rows import Matrix, row_dot
+from tabpg.sampling.courses import FEW, Course, Indices, Runs, Tilt
+from tabpg.sampling.sparse_rows import row_dot
 from tabpg.sampling.streams import child_key, draw, normal, uniform
-from tabpg.sampling.walk import NO_CUT
 
 LANES = 128
-# With no cut, an episode is given up at this length, or at this multiple of the usual one.
-LEAST_PATIENCE, PATIENCE = 2**22, 100
 # About how long a step takes here, with one of `reinforce` as 1.
 STEP_COST = 1.5
 # An action this far below the best logit is rarer than the smallest uniform.
 _NEGLIGIBLE_LOGIT = -64.0
 _NOISE_STREAM = 2**63 - 1
-_NO_INDICES = frozen(np.empty(0), np.int64)
-Indices = NDArray[np.uint32]
-
-
-class Course(NamedTuple):
-    """A model with one more state, last of all, in which episodes that are over stay unpaid."""
-
-    first: Indices
-    below: Floats  # The probability of the earlier outcomes of the same pair.
-    next_state: Indices
-    reward: Floats
-    noise: Floats
-    observation: Indices
-    start_below: Floats
-    start_states: Indices
-    n_actions: int
-    gamma: float
-    cut: int
-    patience: int
-
-
-class Tilt(NamedTuple):
-    """A family of policies: each (layer, observation, action) has `base + features @ shift`."""
-
-    base: Floats
-    logits: bool  # Otherwise they are in proportion to the probabilities.
-    layer_size: int  # The observations in a layer, and 0 for a stationary policy.
-    features: Matrix = Matrix()
-
-
-class Runs(NamedTuple):
-    """Episode i draws from `keys[i]`. Its shift is `amounts[i]` times `pool` from `offsets[i]` on.
-
-    With `actions`, the episodes are branches, two by two. Branch i begins at step `times[i]` in
-    `states[i]` with `actions[i]`, and a pair stops as soon as it is in one state again.
-    """
-
-    keys: Words
-    pool: Floats
-    offsets: Integers
-    amounts: Floats
-    states: Integers = _NO_INDICES
-    times: Integers = _NO_INDICES
-    actions: Integers = _NO_INDICES
-
-
-def make_course(mdp: MDP, cut: int | None, steps: float = 1.0) -> Course:
-    """`steps` is about how long an episode is."""
-    first, probability, next_state, reward, _, noise = mdp.outcomes
-    over, extra = mdp.n_states, np.zeros(mdp.n_actions)
-    first = np.append(first, first[-1] + 1 + np.arange(mdp.n_actions))
-    starts = np.flatnonzero(mdp.start)
-    return Course(
-        first=frozen(first, uint32),
-        below=frozen(_mass_below(np.append(probability, extra), first)),
-        next_state=frozen(np.append(np.where(mdp.stops, over, next_state), extra + over), uint32),
-        reward=frozen(np.append(reward, extra)),
-        noise=frozen(np.append(noise, extra) if len(noise) else noise),
-        observation=frozen(np.append(mdp.observation, 0), uint32),
-        start_below=frozen(_mass_below(mdp.start[starts], np.array([0, len(starts)]))),
-        start_states=frozen(np.where(mdp.ends[starts], over, starts), uint32),
-        n_actions=mdp.n_actions,
-        gamma=float(mdp.gamma),
-        cut=min(cut or NO_CUT, NO_CUT),
-        patience=NO_CUT if cut else max(LEAST_PATIENCE, int(PATIENCE * steps)),
-    )
 
 
 class _Lanes(NamedTuple):
@@ -123,7 +53,7 @@ def run_episodes(course: Course, tilt: Tilt, runs: Runs, returns: Floats) -> int
     width = min(LANES, count)
     w, x = np.zeros((8, width), uint64), np.zeros((4, width))
     lanes = _Lanes(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], x[0], x[1], x[2], x[3])
-    weights, ended = np.empty((course.n_actions, width)), np.arange(width)
+    weights, peak, ended = np.empty((course.n_actions, width)), np.empty(width), np.arange(width)
     n_ended, waiting, busy, steps, tick = width, np.int64(0), width, 0, 0
     while True:
         if n_ended:
@@ -137,11 +67,15 @@ def run_episodes(course: Course, tilt: Tilt, runs: Runs, returns: Floats) -> int
                 "Some perturbed episodes last far longer than the policy's own. Set a horizon or "
                 "max_steps, or use a smaller step."
             )
-        steps += _weigh_actions(course.observation, tilt, runs.pool, lanes, weights)
-        if tilt.logits:
-            _exponentiate(weights, lanes.chance)
         _draw(lanes.key, lanes.t, np.int64(1), lanes.chance)
-        _choose(weights, lanes.chance, lanes.forced, lanes.choice)
+        steps += _count_live(lanes.state, uint64(len(course.observation) - 1))
+        if len(tilt.fences):
+            _look_up_actions(course, tilt, runs.patterns, lanes)
+        else:
+            _weigh_actions(course.observation, tilt, runs.pool, lanes, weights)
+            if tilt.logits:
+                _exponentiate(weights, peak)
+            _choose(weights, lanes.chance, lanes.forced, lanes.choice)
         _draw(lanes.key, lanes.t, np.int64(2), lanes.chance)
         _move(course, lanes)
         n_ended = _close_step(course, lanes, uint64(count), branching, ended)
@@ -185,17 +119,41 @@ def _draw(key: Words, t: Words, use: int | np.int64, chance: Floats) -> None:
         chance[lane] = uniform(draw(key[lane], t[lane] + t[lane] + uint64(use)))
 
 
+@kernel(_nrt=False)
+def _count_live(state: Words, over: uint64) -> int:
+    live = 0
+    for lane in range(len(state)):
+        live += state[lane] != over
+    return live
+
+
+@kernel(_nrt=False)
+def _passed(fences: Floats, row: uint64, chance: float) -> uint64:
+    at, count = row * uint64(FEW - 1), uint64(0)
+    for fence in range(FEW - 1):
+        count += uint64(fences[at + uint64(fence)] <= chance)
+    return count
+
+
+@kernel(_nrt=False)
+def _look_up_actions(course: Course, tilt: Tilt, patterns: Integers, lanes: _Lanes) -> None:
+    observation, fences, bits = course.observation, tilt.fences, uint64(course.n_actions)
+    for i in range(len(lanes.state)):
+        row = lanes.t[i] * uint64(tilt.layer_size) + observation[lanes.state[i]]
+        pattern = uint64(patterns[lanes.offset[i] + row])
+        lanes.choice[i] = _passed(fences, (row << bits) + pattern, lanes.chance[i])
+
+
 @kernel(_nrt=False, fastmath={"contract"})
 def _weigh_actions(
     observation: Indices, tilt: Tilt, pool: Floats, lanes: _Lanes, weights: Floats
-) -> int:
-    """Each lane's logits or probabilities. Returns how many lanes are in an episode."""
+) -> None:
+    """Each lane's logits or probabilities."""
     base, (starts, columns, values, width) = tilt.base, tilt.features
     state, entry, offset, amount = lanes.state, lanes.choice, lanes.offset, lanes.amount
-    n_actions, live = uint64(len(weights)), 0
+    n_actions = uint64(len(weights))
     for i in range(len(state)):
         entry[i] = (lanes.t[i] * uint64(tilt.layer_size) + observation[state[i]]) * n_actions
-        live += state[i] != uint64(len(observation) - 1)
     if len(starts):
         for j in range(len(state)):
             for a in range(n_actions):
@@ -208,7 +166,6 @@ def _weigh_actions(
                 at, moved, scale = entry[k], offset[k] + entry[k], amount[k]
                 weights[b, k] = base[at + b] + scale * pool[moved + b]
                 weights[c, k] = base[at + c] + scale * pool[moved + c]
-    return live
 
 
 @kernel(_nrt=False, fastmath={"contract"})
@@ -252,14 +209,19 @@ def _choose(weights: Floats, chance: Floats, forced: Words, action: Words) -> No
 
 @kernel(_nrt=False, fastmath={"contract"})
 def _move(course: Course, lanes: _Lanes) -> None:
-    """Find each lane's outcome by bisection, and take it."""
+    """Draw each lane's outcome, and take it."""
     first, below, next_state, reward, noise = course[:5]
     state, outcome, span, chance = lanes.state, lanes.choice, lanes.span, lanes.chance
     one = widest = uint64(1)
-    for i in range(len(state)):
-        pair = state[i] * uint64(course.n_actions) + outcome[i]
-        outcome[i], span[i] = first[pair], first[pair + one] - first[pair]
-        widest = max(widest, span[i])
+    if len(course.fences):
+        for m in range(len(state)):
+            own = state[m] * uint64(course.n_actions) + outcome[m]
+            outcome[m] = first[own] + _passed(course.fences, own, chance[m])
+    else:
+        for i in range(len(state)):
+            pair = state[i] * uint64(course.n_actions) + outcome[i]
+            outcome[i], span[i] = first[pair], first[pair + one] - first[pair]
+            widest = max(widest, span[i])
     while widest > one:
         widest -= widest >> one
         _bisect(below, chance, outcome, span)
@@ -311,14 +273,3 @@ def _invert(below: Floats, chance: float) -> uint64:
         chosen += half * uint64(below[chosen + half] <= chance)
         span -= half
     return chosen
-
-
-@kernel
-def _mass_below(probability: Floats, bounds: Integers) -> Floats:
-    below = np.empty(len(probability))
-    for row in range(len(bounds) - 1):
-        total = 0.0
-        for at in range(bounds[row], bounds[row + 1]):
-            below[at] = total
-            total += probability[at]
-    return below

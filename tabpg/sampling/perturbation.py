@@ -1,6 +1,5 @@
 """The job that runs a perturbation estimator: lay out points, get their returns, fit slopes."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,27 +7,31 @@ import numpy as np
 from numpy import uint64
 
 from tabpg.arrays import Floats, Integers, frozen
-from tabpg.estimators.least_squares import fit_work, shortest_fit
+from tabpg.estimators.least_squares import fit_work
 from tabpg.estimators.neighbourhood import Neighbourhood
 from tabpg.estimators.perturbation import SPSA, Design
 from tabpg.estimators.rule import Form, Weighing
 from tabpg.estimators.setting import Setting
-from tabpg.jit import kernel
+from tabpg.policies.rows import softmax_rows
 from tabpg.sampling.accumulate import Sums, add_rows
-from tabpg.sampling.alias import Words
-from tabpg.sampling.inversion import LANES, STEP_COST, Runs, Tilt, make_course, run_episodes
+from tabpg.sampling.courses import FEW, MAX_FENCED, Course, Runs, Tilt, fences_of, make_course
+from tabpg.sampling.designs import (
+    add_patterned,
+    episode_keys,
+    random_patterns,
+    random_points,
+    random_signs,
+    regress,
+    signs_to_slopes,
+)
+from tabpg.sampling.inversion import LANES, STEP_COST, run_episodes
 from tabpg.sampling.jobs import CALL_COST, Job
 from tabpg.sampling.sparse_rows import Matrix, apply_to_rows, as_matrix
-from tabpg.sampling.streams import child_key, draw, uniform
 from tabpg.sampling.walk import make_walker
 
-# Of an estimate's child keys, the design takes the first and the episodes those that follow.
-_DESIGN_STREAM = 0
 _MAX_TABLE = 2**22
 _EXCLUDED = -1e300
-_TOP_BIT = uint64(2**63)
-# Beyond this, cosh c − sinh c has too few digits.
-_MAX_LINEAR_STEP = 3.0
+_NONE = frozen(np.empty(0))
 
 
 class Simulator(NamedTuple):
@@ -37,7 +40,6 @@ class Simulator(NamedTuple):
     returns: Callable[[Runs], tuple[Floats, int]]
     steps: float  # In about one episode.
     cost: float  # Of about one episode.
-    swing: Floats | None = None  # What stands for +step in `pool`, if not the step itself.
 
 
 Estimates = Callable[[uint64, int, int], tuple[Floats, int]]
@@ -47,8 +49,9 @@ Estimates = Callable[[uint64, int, int], tuple[Floats, int]]
 def perturbation_job(setting: Setting[Any, Any], estimator: Any) -> Job:
     design = estimator.design_on(setting)
     around, size, notes = design.around, design.around.size, design.notes
-    signs = design.step if isinstance(estimator, SPSA) else None
-    simulator = _tabular(around, signs) if around.tabular else _linear_quadratic(design)
+    if isinstance(estimator, SPSA) and _has_few_patterns(around):
+        return _patterned_job(design, estimator.common)
+    simulator = _tabular(around) if around.tabular else _linear_quadratic(design)
     if design.corners is not None:
         episodes, work = 2 * (len(design.corners) + size), design.corners.size / 8
         estimates = _fixed(design, simulator, estimator.common)
@@ -75,14 +78,13 @@ def perturbation_job(setting: Setting[Any, Any], estimator: Any) -> Job:
 
 def _simultaneous(design: Design, simulator: Simulator, common: bool) -> Estimates:
     size, inverse = len(design.step), frozen(1 / design.step)
-    swing = design.step if simulator.swing is None else simulator.swing
 
     def estimates(key: uint64, first: int, count: int) -> tuple[Floats, int]:
-        shifts = _random_signs(key, first, count, swing)
+        shifts = random_signs(key, first, count, design.step)
         offsets, amounts = np.repeat(np.arange(count) * size, 2), np.tile([1.0, -1.0], count)
-        keys = _episode_keys(key, first, count, 2, common)
+        keys = episode_keys(key, first, count, 2, common)
         returns, steps = simulator.returns(Runs(keys, frozen(shifts.ravel()), offsets, amounts))
-        _signs_to_slopes(shifts, returns, inverse)
+        signs_to_slopes(shifts, returns, inverse)
         return shifts, steps
 
     return estimates
@@ -101,7 +103,7 @@ def _fixed(design: Design, simulator: Simulator, common: bool) -> Estimates:
     most = max(LANES, int(8 * CALL_COST / simulator.cost))
 
     def estimates(key: uint64, first: int, count: int) -> tuple[Floats, int]:
-        keys = _episode_keys(key, first, count, len(offsets), common)
+        keys = episode_keys(key, first, count, len(offsets), common)
         columns = np.tile(offsets, count), np.tile(amounts, count)
         returns, steps = np.empty(len(keys)), 0
         for begin in range(0, len(keys), most):
@@ -119,30 +121,70 @@ def _regressed(design: Design, simulator: Simulator, common: bool, points: int) 
     size = len(design.step)
 
     def estimates(key: uint64, first: int, count: int) -> tuple[Floats, int]:
-        shifts = _random_points(key, first, count, points, design.step)
-        keys = _episode_keys(key, first, count, points, common)
+        shifts = random_points(key, first, count, points, design.step)
+        keys = episode_keys(key, first, count, points, common)
         runs = Runs(keys, frozen(shifts.ravel()), np.arange(len(keys)) * size, np.ones(len(keys)))
         returns, steps = simulator.returns(runs)
-        return _regress(shifts, returns, design.step), steps
+        return regress(shifts, returns, design.step), steps
 
     return estimates
 
 
-def _tabular(around: Neighbourhood, signs: Floats | None) -> Simulator:
-    """`signs` is the step if every shift will be ±step, which saves a table all exponentials."""
-    mdp, policy, features = around.setting.mdp, around.setting.policy, around.features
+def _has_few_patterns(around: Neighbourhood) -> bool:
+    if not around.tabular or around.features is not None:
+        return False
+    n_actions = around.setting.mdp.n_actions
+    return bool(n_actions <= FEW and around.size // n_actions << n_actions <= MAX_FENCED)
+
+
+def _patterned_job(design: Design, common: bool) -> Job:
+    """`spsa` on a table of logits. A row has few patterns of signs, so all are worked out now.
+
+    Estimates are accumulated action by action, so that their passes run over contiguous rows.
+    """
+    around, mdp, policy = design.around, design.around.setting.mdp, design.around.setting.policy
+    (course, steps), n_actions = _course(around), mdp.n_actions
+    signs = 1 - 2 * (np.arange(2**n_actions)[:, None] >> np.arange(n_actions) & 1)
+    theta, step = (x.reshape(-1, n_actions) for x in (around.source.theta, design.step))
+    logits = frozen((theta + signs[:, None] * step).reshape(-1, *mdp.offered.shape))
+    table = np.empty(logits.shape)
+    softmax_rows(logits, mdp.offered, table)
+    fences = fences_of(table.reshape(len(signs), -1, n_actions).swapaxes(0, 1))
+    layer_size = (policy.layers > 1) * mdp.n_observations
+    tilt, rows = Tilt(_NONE, False, layer_size, fences=fences), around.size // n_actions
+    inverse = frozen(1 / step.T)
+
+    def add(key: uint64, first: int, count: int, sums: Sums) -> int:
+        patterns = frozen(random_patterns(key, first, count, rows, n_actions), np.uint8)
+        keys, returns = episode_keys(key, first, count, 2, common), np.empty(2 * count)
+        offsets = np.arange(2 * count) * patterns.shape[1]
+        runs = Runs(keys, _NONE, offsets, np.zeros(2 * count), patterns=patterns.ravel())
+        taken = run_episodes(course, tilt, runs, returns)
+        add_patterned(patterns, returns, inverse, sums)
+        return taken
+
+    def finish(vector: Floats) -> Floats:
+        return vector.reshape(n_actions, rows).T.reshape(policy.shape)
+
+    return Job(add, around.size, finish, 2 * steps, steps + around.size / 32, notes=design.notes)
+
+
+def _course(around: Neighbourhood) -> tuple[Course, float]:
+    """The model, and about how many steps an episode has."""
+    mdp = around.setting.mdp
     cut = Weighing(int(Form.RETURN), mdp.gamma, alpha=mdp.gamma).sampled_steps(around.cut)
-    steps = make_walker(policy, cut).mean_steps
-    course = make_course(mdp, cut, steps)
+    steps = make_walker(around.setting.policy, cut).mean_steps
+    return make_course(mdp, cut, steps), steps
+
+
+def _tabular(around: Neighbourhood) -> Simulator:
+    mdp, policy, features = around.setting.mdp, around.setting.policy, around.features
+    course, steps = _course(around)
     base, logits = around.source.theta.ravel(), around.centring is None
     if logits:
         base = (base if features is None else features @ base).reshape(policy.probabilities.shape)
         base = np.where(mdp.offered, base, _EXCLUDED)
-    matrix, swing = as_matrix(features), None
-    if signs is not None and features is None and signs.max() <= _MAX_LINEAR_STEP:
-        # exp(±c) = cosh c ± sinh c.
-        pi, logits = policy.probabilities.ravel(), False
-        base, swing = pi * np.cosh(signs), frozen(pi * np.sinh(signs))
+    matrix = as_matrix(features)
     tilt = Tilt(frozen(base.ravel()), logits, (policy.layers > 1) * mdp.n_observations, matrix)
     rows, widest = base.size // mdp.n_actions, max(base.size, around.size)
 
@@ -159,7 +201,7 @@ def _tabular(around: Neighbourhood, signs: Floats | None) -> Simulator:
 
     lookups = min(steps, rows) * len(matrix.values) / rows / 16
     cost = 4 + steps * STEP_COST * (1 + mdp.n_actions / 16) + lookups
-    return Simulator(returns, steps, cost, swing)
+    return Simulator(returns, steps, cost)
 
 
 def _linear_quadratic(design: Design) -> Simulator:
@@ -181,77 +223,3 @@ def _linear_quadratic(design: Design) -> Simulator:
 
 def _windows(pool: Floats, offsets: Integers, size: int) -> Floats:
     return np.lib.stride_tricks.sliding_window_view(pool, size)[offsets]
-
-
-@kernel
-def _episode_keys(key: uint64, first: int, count: int, episodes: int, common: bool) -> Words:
-    keys = np.empty(count * episodes, uint64)
-    for i in range(count):
-        own = child_key(key, first + i)
-        for k in range(episodes):
-            keys[i * episodes + k] = child_key(own, _DESIGN_STREAM + 1 + (0 if common else k))
-    return keys
-
-
-@kernel
-def _random_signs(key: uint64, first: int, count: int, step: Floats) -> Floats:
-    """±step, a row per estimate. One draw gives 64 signs."""
-    size = len(step)
-    # Only whole words vectorise, so a row spills into the next, which then overwrites it.
-    words = np.empty(count * size + 64, uint64)
-    for i in range(count):
-        own = child_key(child_key(key, first + i), _DESIGN_STREAM)
-        for index in range((size + 63) // 64):
-            _spread_bits(draw(own, index), words, uint64(i * size + 64 * index))
-        _take_signs(words, uint64(i * size), step.view(uint64))
-    return words[: count * size].view(np.float64).reshape(count, size)
-
-
-@kernel(_nrt=False)
-def _spread_bits(bits: uint64, words: Words, at: uint64) -> None:
-    for j in range(64):
-        words[at + uint64(j)] = bits << uint64(j)
-
-
-@kernel(_nrt=False)
-def _take_signs(words: Words, at: uint64, sizes: Words) -> None:
-    """A float's sign is its top bit."""
-    for j in range(len(sizes)):
-        words[at + uint64(j)] = (words[at + uint64(j)] & _TOP_BIT) | sizes[j]
-
-
-@kernel
-def _signs_to_slopes(signs: Floats, returns: Floats, inverse_step: Floats) -> None:
-    for i in range(len(signs)):
-        half = (returns[2 * i] - returns[2 * i + 1]) / 2
-        for j in range(len(inverse_step)):
-            signs[i, j] = half * math.copysign(inverse_step[j], signs[i, j])
-
-
-@kernel
-def _random_points(key: uint64, first: int, count: int, points: int, step: Floats) -> Floats:
-    """(count, points, d), uniform within ±step."""
-    size = len(step)
-    shifts = np.empty((count, points, size))
-    for i in range(count):
-        own = child_key(child_key(key, first + i), _DESIGN_STREAM)
-        for k in range(points):
-            for j in range(size):
-                shifts[i, k, j] = step[j] * (2 * uniform(draw(own, k * size + j)) - 1)
-    return shifts
-
-
-@kernel
-def _regress(shifts: Floats, returns: Floats, step: Floats) -> Floats:
-    """Each estimate's slopes. The fit is in units of the step, which may differ greatly."""
-    count, points, size = shifts.shape
-    slopes, table = np.empty((count, size)), np.empty((size + 1, points))
-    for i in range(count):
-        for k in range(points):
-            table[size, k] = returns[i * points + k] - returns[i * points]
-            for j in range(size):
-                table[j, k] = shifts[i, k, j] / step[j]
-        shortest_fit(table, np.bool_(True), slopes[i])
-        for j in range(size):
-            slopes[i, j] /= step[j]
-    return slopes

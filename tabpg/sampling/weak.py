@@ -14,7 +14,8 @@ from tabpg.estimators.setting import TabularSetting
 from tabpg.jit import kernel
 from tabpg.policies.bound import BoundPolicy
 from tabpg.sampling.accumulate import Sums
-from tabpg.sampling.inversion import STEP_COST, Runs, Tilt, make_course, run_episodes
+from tabpg.sampling.courses import Runs, Tilt, make_course
+from tabpg.sampling.inversion import STEP_COST, run_episodes
 from tabpg.sampling.jobs import Job
 from tabpg.sampling.project import Projector, cost_of, new_scratch, policy_projector, project
 from tabpg.sampling.streams import child_key, draw, seed_key, uniform

@@ -5,7 +5,8 @@ from numpy.testing import assert_array_equal
 import tabpg
 from tabpg.arrays import frozen
 from tabpg.sampling import inversion
-from tabpg.sampling.inversion import Runs, Tilt, make_course, run_episodes
+from tabpg.sampling.courses import Runs, Tilt, make_course
+from tabpg.sampling.inversion import run_episodes
 from tabpg.sampling.streams import draw, uniform
 from tests import naive
 from tests.estimator_cases import CASES

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tabpg
-from tabpg.sampling import inversion, perturbation
+from tabpg.sampling import courses, perturbation
 from tests import naive
 from tests.estimator_cases import CASES, verdict
 
@@ -55,7 +55,7 @@ def test_a_random_design_converges_to_its_limit(case, step):
 
 
 def test_a_step_that_keeps_episodes_from_ending_is_refused(monkeypatch):
-    monkeypatch.setattr(inversion, "LEAST_PATIENCE", 1000)
+    monkeypatch.setattr(courses, "LEAST_PATIENCE", 1000)
     loop = tabpg.MDP.from_outcomes([(0, 0, 0, 1, -1.0), (0, 1, 1, 1, 0.0)], gamma=1)
     with pytest.raises(tabpg.TooLargeError, match="max_steps, or use a smaller step"):
         tabpg.sample(loop, None, "spsa:step=50", n=10)
@@ -132,10 +132,24 @@ def test_features_give_the_same_episodes_whether_or_not_they_are_tabulated(spec,
             assert_allclose(tabpg.sample(mdp, policy, spec, n=500).mean, tabulated.mean, rtol=1e-12)
 
 
-def test_spsa_gives_the_same_episodes_without_its_shortcut(monkeypatch):
-    short = tabpg.sample(*CASES["uneven"], "spsa:step=2", n=5000)
-    monkeypatch.setattr(perturbation, "_MAX_LINEAR_STEP", 0)
-    assert_array_equal(tabpg.sample(*CASES["uneven"], "spsa:step=2", n=5000).mean, short.mean)
+@pytest.mark.parametrize("actions", [3, 5, 6])
+def test_spsa_converges_with_and_without_its_table_of_patterns(actions):
+    mdp = tabpg.garnet(2, actions, horizon=3)
+    policy = tabpg.Softmax(np.random.default_rng(0).normal(size=(2, actions)))
+    estimator = tabpg.SPSA(np.linspace(1, 2, 2 * actions))
+    found = tabpg.sample(mdp, policy, estimator, n=200_000)
+    assert verdict(found, tabpg.moments(mdp, policy, estimator).mean) == "unbiased"
+
+
+@pytest.mark.parametrize("actions", [2, 7])
+def test_spsa_finds_the_few_parameters_that_matter_among_many(actions):
+    mdp = tabpg.garnet(100, actions, horizon=1, start=77)
+    found = tabpg.sample(mdp, None, "spsa:step=1", n=200_000)
+    exact = np.zeros((100, actions))
+    bandit = tabpg.MDP(np.ones((1, actions, 1)), mdp.expected_reward[77:78], horizon=1)
+    exact[77] = tabpg.moments(bandit, None, "spsa:step=1").mean
+    assert (abs(found.mean - exact) < 5 * found.stderr).all()
+    assert (abs(exact) > 20 * found.stderr).any()
 
 
 @pytest.mark.parametrize("spec", SPECS)
