@@ -13,7 +13,7 @@ from tabpg.checks.bench import Bench
 from tabpg.checks.judgement import invalid, name_of
 from tabpg.checks.matching import Matcher
 from tabpg.checks.options import Options
-from tabpg.checks.probes import Probe, rich_probes
+from tabpg.checks.probes import Probe, collector_probes
 from tabpg.checks.readings import readings
 from tabpg.checks.ruling import best_match, rule
 from tabpg.checks.subject import TOLERANCE, InvalidError, Run, tolerance_for
@@ -23,9 +23,6 @@ from tabpg.errors import EstimatorError
 from tabpg.estimators.batch import real_array
 from tabpg.estimators.enumeration import Episodes
 from tabpg.estimators.layouts import Placement
-
-# Short enough that about one episode in four is truncated, and as many have both flags.
-TIME_LIMITS = (2, 3, 2)
 
 
 class _Log:
@@ -43,16 +40,7 @@ def check_whole_collector(collect: Callable[..., Any], options: Options) -> Verd
             f"expect is {options.expect!r}, but a collector is compared with a formula. "
             "Use 'gae' or 'returns'."
         )
-    rich = rich_probes(options)
-    # The first probe's model under each probe's discount and λ.
-    probes = [
-        dataclasses.replace(
-            other,
-            policy=rich[0].policy.source.on(rich[0].mdp.replace(gamma=other.mdp.gamma)),
-            cut=cut,
-        )
-        for other, cut in zip(rich, TIME_LIMITS, strict=True)
-    ]
+    probes = collector_probes(options)
     try:
         collected = [_collect(collect, probe, options, seed) for seed, probe in enumerate(probes)]
     except InvalidError as failure:

@@ -22,7 +22,8 @@ from tabpg.checks.subject import TOLERANCE, InvalidError, Run, Subject
 from tabpg.checks.trials import Trial
 from tabpg.checks.wording import named_scales
 
-COUPLED_BATCH = 4
+# Of these, a function that couples episodes is given the first that it does not raise on.
+COUPLED_BATCHES = (4, 8, 24)
 _MEASURED_CELLS, _COMPARED_CELLS = 200_000, 20_000
 
 
@@ -96,12 +97,27 @@ class Examination:
         options, bench, group = self.options, self.bench, self.options.group or 1
         if not self.habits.repeatable:
             return Design(bench, bench.per_call * group, True)
-        size = group if self.habits.separable else options.batch or options.group or COUPLED_BATCH
+        size = (
+            group
+            if self.habits.separable
+            else options.batch or options.group or self._least_batch()
+        )
         if size == 1:
             return Design(bench, 1, not self.habits.separable)
         ordered = size == group or not options.group
         ordered = ordered and not survey.ignores_order(self.subject, bench, self.plans[0], size)
         return Design(bench, size, not self.habits.separable, ordered)
+
+    def _least_batch(self) -> int:
+        plan = self.plans[0]
+        for size in COUPLED_BATCHES[:-1]:
+            try:
+                self.subject.run(plan.trial(self.bench, np.resize(plan.units, (1, size)), True))
+            except InvalidError as failure:
+                if failure.error:
+                    continue
+            return size
+        return COUPLED_BATCHES[-1]
 
     def scales(self, design: Design | None = None) -> dict[str, float]:
         """The named scales in the survey, or under a design."""

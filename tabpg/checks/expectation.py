@@ -154,7 +154,9 @@ def _test(
     ]
     n, difference = measurements[0].units, tally.u - scale * tally.r
     variance = np.maximum(_mean_square(tally, scale) - difference**2, 0) * n / max(n - 1, 1)
-    result = judge(target + difference, variance, n, target, scale * np.concatenate(events))
+    # A baseline far above the returns makes a rare action's event as much larger.
+    weight = max(scale, _ratio(tally.own_terms.sum(), tally.terms.sum()))
+    result = judge(target + difference, variance, n, target, weight * np.concatenate(events))
     return result, float(np.linalg.norm(target))
 
 

@@ -168,7 +168,7 @@ FAULTS: list[Fault] = [
         "action-dependent-baseline", baseline=["next values", "live next values", "look-ahead"]
     ),
     *_forms("same-batch-baseline", "coupled", baseline=["call", "call, all", "group"]),
-    *_forms("same-batch-baseline", "coupled", baseline=["column", "column, all"]),
+    *_forms("same-batch-baseline", "coupled", baseline=["column", "column, all", "state"]),
     *_forms(
         "same-batch-baseline divided-by-group-deviation",
         "coupled",

@@ -10,16 +10,17 @@ import numpy as np
 
 from tabpg.arrays import Floats, Integers
 from tabpg.checks.options import Options
+from tabpg.checks.uncompiled import ProbeSetting
 from tabpg.errors import EstimatorError, ModelError, TooLargeError
 from tabpg.estimators.batch import DEFAULT_LAM
 from tabpg.estimators.enumeration import Episodes, enumerate_episodes
 from tabpg.estimators.options import cut_of, require_ending, require_episodes, true_values
-from tabpg.estimators.setting import Setting, TabularSetting
+from tabpg.estimators.setting import TabularSetting, setting_for
 from tabpg.formats.catalogue import FOLDER
 from tabpg.formats.loading import load
 from tabpg.models.mdp import MDP
 from tabpg.policies.bound import BoundPolicy
-from tabpg.policies.tabular import Direct, Softmax, bind
+from tabpg.policies.tabular import Direct
 
 MAX_KINDS = 20_000
 DEFAULT_CUT = 100
@@ -50,7 +51,7 @@ class Probe:
     "truncated" and "terminated" set that flag. With "row", the episode's packed row ends there.
     """
 
-    policy: BoundPolicy
+    setting: TabularSetting
     lam: float
     cut: int | None = None
     limit: str = "truncated"
@@ -58,16 +59,16 @@ class Probe:
 
     @property
     def mdp(self) -> MDP:
-        return self.policy.mdp
+        return self.setting.mdp
+
+    @property
+    def policy(self) -> BoundPolicy:
+        return self.setting.policy
 
     @property
     def has_time_limit(self) -> bool:
         """Whether episodes are cut before the objective's own end."""
         return self.limit == "truncated" and self.cut not in (None, self.mdp.horizon)
-
-    @cached_property
-    def setting(self) -> TabularSetting:
-        return Setting(self.mdp, self.policy)
 
     @cached_property
     def junk(self) -> float:
@@ -129,7 +130,7 @@ class Probe:
             features = self.policy.features
             reach = 1.0 if features is None else abs(features @ change.ravel()).max() or 1.0
             theta = source.theta + change / reach
-        return dataclasses.replace(self, policy=source.with_theta(theta).on(self.mdp))
+        return dataclasses.replace(self, setting=setting_for(self.mdp, source.with_theta(theta)))
 
 
 def rich_probes(options: Options) -> list[Probe]:
@@ -158,6 +159,11 @@ def small_probes(options: Options) -> list[Probe]:
     return list(_built(options, [("tool-calls", None)] * options.holes + cases))
 
 
+def collector_probes(options: Options) -> list[Probe]:
+    """Their time limits are so short that many episodes are truncated, and many have both flags."""
+    return list(_built(options, [("ends", 2), ("ends", 3), ("ends", 2)]))
+
+
 def cut_row_probe(options: Options) -> Probe:
     """One whose unfinished episodes each run into the end of a packed row."""
     probe = _probe(options, "ends" if options.cuts else "ladder", None, 3)
@@ -177,9 +183,9 @@ def _probe(options: Options, name: str, cut: int | None, index: int) -> Probe:
         gamma=gamma if options.gamma is None else options.gamma,
         horizon=None if options.cuts else cut,
     )
-    policy = Softmax(0.6 * ripple(mdp.offered.shape, 1.9 * index)).on(mdp)
+    setting = ProbeSetting.of(mdp, 0.6 * ripple(mdp.offered.shape, 1.9 * index))
     lam = _LAMS[index] if options.lam is None else options.lam
-    return Probe(policy, lam, cut, "truncated" if options.cuts else "terminated", holes)
+    return Probe(setting, lam, cut, "truncated" if options.cuts else "terminated", holes)
 
 
 @cache
@@ -201,7 +207,7 @@ def _own_probe(options: Options) -> Probe:
     lam = DEFAULT_LAM if options.lam is None else options.lam
     cut = cut_of(mdp.horizon, options.max_steps)
     probe = Probe(
-        bind(mdp, options.policy), lam, cut, "truncated" if options.cuts else "terminated"
+        setting_for(mdp, options.policy), lam, cut, "truncated" if options.cuts else "terminated"
     )
     if cut is None and not options.cuts:
         require_ending(probe.policy, "A check without truncation")

@@ -75,7 +75,9 @@ def _bases(options: Options, expect: str) -> list[Formula]:
             return _returns(options)
         case "grpo":
             divisors = ("", "length", "span")[: 2 + options.holes]
-            return _varied([SUPPLIED["grpo"]], divisor=divisors, ddof=(0, 1), epsilon=(1e-8, 1e-4))
+            return _varied(
+                [SUPPLIED["grpo"]], divisor=divisors, ddof=(0, 1), epsilon=(1e-8, 1e-4, 1e-3)
+            )
         case "ppo":
             return _varied([GIVEN._replace(clip="min")], divisor=("", "call"))
         case "unbiased":

@@ -208,6 +208,8 @@ class Reference:
                 keys = trial.episode_group[trial.episode]
             case "column":
                 keys = trial.call * (self._column.max() + 1) + self._column
+            case "state":
+                keys = trial.call * trial.probe.mdp.n_states + trial["states"]
             case _:
                 keys = getattr(trial, kind)
         return keys, np.ones(len(keys)) if extent else 1.0 * self.mask

@@ -3,6 +3,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tabpg
+from tabpg.checks.options import Options
+from tabpg.checks.probes import rich_probes
 from tests.checks.planted import gae, gradient, grouped, returns
 
 # Three answers with rewards (1, 0, 0) and lengths (2, 1, 4). Only the first token is a choice.
@@ -83,6 +85,14 @@ def test_the_mean_is_the_true_gradient_where_every_episode_ends():
     assert verdict.bias < 1e-12 and verdict.target == "the true gradient"
 
 
+@pytest.mark.parametrize("options", [{}, {"truncation": False}, {"group": 2, "holes": True}])
+def test_the_probes_own_truth_is_the_solvers(options):
+    for probe in rich_probes(Options("advantages", **options)):
+        solution = tabpg.solve(probe.mdp, probe.policy.source)
+        assert_allclose(probe.setting.truth.V.ravel(), solution.V.ravel(), atol=1e-13)
+        assert_allclose(probe.setting.truth.gradient, solution.gradient, atol=1e-13)
+
+
 def centred(b):
     totals = returns(b)[:, :1]
     return (totals - totals.mean()) * b.mask
@@ -93,6 +103,14 @@ def test_a_batch_mean_is_noticed_and_enumerated_at_the_real_size(batch, scale):
     verdict = tabpg.check_advantages(centred, batch=batch)
     assert (verdict.status, verdict.scale_name, verdict.exact) == ("scaled", "(K-1)/K", True)
     assert verdict.scale == pytest.approx(scale)
+
+
+def test_a_function_that_needs_eight_episodes_gets_them():
+    def in_eights(b):
+        totals = returns(b)[:, 0].reshape(-1, 8)
+        return (totals - totals.mean(axis=1, keepdims=True)).reshape(-1, 1) * b.mask
+
+    assert tabpg.check_advantages(in_eights).scale == 7 / 8
 
 
 def test_a_baseline_from_the_neighbouring_episode_is_unbiased():
@@ -140,6 +158,13 @@ def test_a_sample_passes_an_odd_baseline_and_fails_a_planted_fault(seed):
     assert (verdict.status, verdict.exact) == ("correct", False) and "unseen" in verdict.method
     faulty = tabpg.check_advantages(lambda b: returns(b) - b.values - 0.3 * b.actions, **options)
     assert faulty.causes == ("action-dependent-baseline",)
+
+
+def test_a_rare_action_under_a_large_baseline_raises_no_false_alarm():
+    policy = tabpg.Softmax([[0, -7], [0, 0], [0, 0]])
+    for seed in range(10):
+        options = {"mdp": NOISY, "policy": policy, "n": 300, "seed": seed}
+        assert tabpg.check_advantages(lambda b: returns(b) - 1e4, **options).status != "wrong"
 
 
 @pytest.mark.parametrize("layout", ["padded", "packed", "flat", "episode"])

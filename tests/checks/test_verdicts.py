@@ -79,7 +79,7 @@ def test_bad_options_are_refused(options, message):
 
 def test_a_default_check_compiles_nothing():
     script = (
-        "import tabpg\nfrom numba.core import event\n"
+        "import tabpg.checks.api\nfrom numba.core import event\n"
         "with event.install_recorder('numba:compiler_lock') as seen:\n"
         "    assert not tabpg.check_advantages(lambda b: b.rewards).ok\n"
         "assert not seen.buffer"

@@ -1,0 +1,48 @@
+"""A probe's policy and its truth in plain NumPy, so that a default check waits for no compiler."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import softmax
+
+from tabpg.arrays import Floats, frozen
+from tabpg.estimators.setting import Setting
+from tabpg.models.mdp import MDP
+from tabpg.policies.bound import BoundPolicy
+from tabpg.policies.tabular import Softmax
+
+
+class Truth(NamedTuple):
+    V: Floats
+    gradient: Floats
+
+
+class ProbeSetting(Setting[MDP, BoundPolicy]):
+    """For a few visible states that offer every action, and from which episodes surely end."""
+
+    @classmethod
+    def of(cls, mdp: MDP, theta: Floats) -> "ProbeSetting":
+        def name(index: int) -> str:
+            state, action = divmod(index, mdp.n_actions)
+            return f"{mdp.state_name(state)}, {mdp.action_name(action)}"
+
+        table = frozen(softmax(theta, axis=1)[None] * mdp.offered)
+        return cls(mdp, BoundPolicy(mdp, Softmax(theta), table, table, table, None, name))
+
+    @cached_property
+    def truth(self) -> Truth:
+        mdp, pi = self.mdp, self.policy.by_state[0]
+        moves = mdp.gamma * mdp.transitions.toarray().reshape(*pi.shape, -1)
+        chain, rewards = np.einsum("sa,san->sn", pi, moves), (pi * mdp.expected_reward).sum(axis=1)
+        if mdp.horizon:
+            powers = np.array([np.linalg.matrix_power(chain, t) for t in range(mdp.horizon)])
+            values, visits = np.cumsum(powers @ rewards, axis=0)[::-1], mdp.start @ powers
+            later = np.vstack([values[1:], np.zeros(len(pi))])
+        else:
+            sums = np.linalg.inv(np.eye(len(pi)) - chain)[None]
+            values = later = sums @ rewards
+            visits = mdp.start @ sums
+        worth = mdp.expected_reward + np.einsum("san,tn->tsa", moves, later)
+        credit = (visits[:, :, None] * pi * worth).sum(axis=0)
+        return Truth(frozen(values), frozen(self.policy.project(credit)))
