@@ -87,7 +87,7 @@ def _verdict(name: str, examination: Examination, notes: list[str]) -> Verdict:
         if options.expect != "ppo" and examination.habits.separable and exact:
             finding = _cheap_expectation(examination)
     matcher = Matcher(runs, options, subject.tolerance)
-    ruling = rule(matcher, passed, examination, finding)
+    ruling = rule(matcher, passed, examination)
     # A known fault settles a doubtful scale, but not a sample that saw no bias at all.
     settled = finding and finding.guessed and ruling.causes != (UNEXPLAINED,)
     if unsure and not settled:

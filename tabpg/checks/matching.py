@@ -143,6 +143,7 @@ class Matcher:
             for scale in (1.0, *common):
                 errors = abs(output - scale * predicted)
                 right = np.mean(errors[used] <= 5 * bands[used]) if used.any() else 0.0
-                rank = -round(right, 2) * (right > 0.1), float(np.linalg.norm(errors))
+                unusual = formula.discounted and self.options.level == "advantages"
+                rank = -round(right, 2) * (right > 0.1), unusual, float(np.linalg.norm(errors))
                 ranked.append((rank, Match(formula, float(scale))))
         return min(ranked, key=lambda entry: entry[0])[1]

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from tabpg.checks import wording
 from tabpg.checks.diagnosis import Diagnosis, Explanation
 from tabpg.checks.examples import FailingEpisode, smallest_failure
-from tabpg.checks.expectation import Finding
 from tabpg.checks.faults import CAUSES, DROPPED_DISCOUNT, UNEXPLAINED
 from tabpg.checks.free_terms import state_baseline
 from tabpg.checks.matching import Match, Matcher
@@ -41,12 +40,13 @@ class Ruling:
         ok = self.status in ("correct", "scaled", "variant")
         truncated = any(run.trial.probe.has_time_limit for run in matcher.runs)
         named = wording.scale_name(scale, scales, size, matcher.tolerance_of(formula))
+        reading = None if UNEXPLAINED in self.causes else formula
         if named in scales and matcher.tolerance_of(formula) < 1e-4:
             scale = float(scales[named or ""])
         return Verdict(
             name,
             self.status,
-            wording.target(matcher.options, formula, truncated),
+            wording.target(matcher.options, reading, truncated),
             scale=scale if ok else None,
             scale_name=named if ok else None,
             causes=self.causes,
@@ -65,7 +65,6 @@ def rule(
     matcher: Matcher,
     passed: Match | None,
     examination: "Examination | None" = None,
-    finding: Finding | None = None,
 ) -> Ruling:
     """`passed` is what the weights were found to be, if they are right."""
     options, subject = matcher.options, examination.subject if examination else None
@@ -78,6 +77,9 @@ def rule(
     else:
         # Of a function with the right mean, the most to be learnt is that it has a harmless fault.
         found = diagnosis.explain(depth=1 if passed else 2)
+    if examination and not by_mean and _leaves_itself_out(found, examination):
+        found = []
+        notes.append("Its baseline comes from other episodes, and is valid. Try expect='unbiased'.")
     found.sort(key=lambda each: (not each.names <= set(options.allow), abs(each.match.scale) != 1))
     best = found[0] if found else None
     names = {name for each in found for name in each.names}
@@ -129,8 +131,6 @@ def rule(
 
     match = passed or closest
     assert match is not None
-    if by_mean and finding and not passed and best is None:
-        match = Match(finding.formula, 1.0)
     causes, variants = _ordered(names - set(options.allow)), _ordered(names & set(options.allow))
     if causes:
         if _OFTEN_MEANT.issuperset(causes):
@@ -142,6 +142,14 @@ def rule(
     else:
         status = "correct" if match.scale == 1 else "scaled"
     return Ruling(status, match, (), (*variants, *[DROPPED_DISCOUNT] * dropped), None, tuple(notes))
+
+
+def _leaves_itself_out(found: list[Explanation], examination: "Examination") -> bool:
+    """Weights that leave one out are a multiple of those that don't. Their mean tells which."""
+    if not any(each.names == {"same-batch-baseline"} and each.match.scale != 1 for each in found):
+        return False
+    finding = examination.expectation()
+    return finding.outcome == "unbiased" and finding.exact and finding.scale == 1
 
 
 def _shown_against(matcher: Matcher, diagnosis: Diagnosis, best: Explanation | None) -> Match:

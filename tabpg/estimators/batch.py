@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tabpg.arrays import Floats
+from tabpg.arrays import Floats, Integers
 from tabpg.display import SHOWN_ROWS, Printable, Summary
 from tabpg.errors import EstimatorError, suggest
 from tabpg.estimators.enumeration import Episodes, take
@@ -40,7 +40,7 @@ class Source:
         if name == "lengths":
             return placement.lengths.copy()
         if name == "group_ids":
-            rows = np.arange(len(placement.lengths))
+            rows: Integers = np.arange(len(placement.lengths))
             if placement.layout == "packed" and steps.size:
                 rows = steps.episode[placement.offsets[:-1]]
             return rows // (steps.group or 1)

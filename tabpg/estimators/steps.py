@@ -123,7 +123,7 @@ class Steps:
     def advantages(self) -> Floats:
         """GAE under the critic."""
         delta = self.rewards + self.gamma * ~self.terminated * self.next_values - self.values
-        return discounted_sums(delta, self.gamma * self.lam * ~self.done)
+        return discounted_sums(delta, np.where(self.done, 0.0, self.gamma * self.lam))
 
     @cached_property
     def old_logp(self) -> Floats:
