@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy import uint32
+from numpy import uint32, uint64
 from numpy.typing import NDArray
 
 from tabpg.arrays import Floats, Integers, frozen
@@ -16,7 +16,7 @@ from tabpg.sampling.walk import NO_CUT
 # With no cut, an episode is given up at this length, or at this multiple of the usual one.
 LEAST_PATIENCE, PATIENCE = 2**22, 100
 _NO_INDICES = frozen(np.empty(0), np.int64)
-_NO_FENCES = frozen(np.empty(0))
+_NO_FENCES = frozen(np.empty(0), uint64)
 # Up to this many choices are told apart by comparing with all the fences between them.
 FEW = 5
 MAX_FENCED = 2**20
@@ -38,7 +38,7 @@ class Course(NamedTuple):
     gamma: float
     cut: int
     patience: int
-    fences: Floats  # Of each pair's outcomes, or empty if some pair has too many.
+    fences: Words  # Of each pair's outcomes, or empty if some pair has too many.
 
 
 class Tilt(NamedTuple):
@@ -48,7 +48,7 @@ class Tilt(NamedTuple):
     logits: bool  # Otherwise they are in proportion to the probabilities.
     layer_size: int  # The observations in a layer, and 0 for a stationary policy.
     features: Matrix = Matrix()
-    fences: Floats = _NO_FENCES  # Of each row's actions under each pattern, in place of `base`.
+    fences: Words = _NO_FENCES  # Of each row's actions under each pattern, in place of `base`.
 
 
 class Runs(NamedTuple):
@@ -96,7 +96,7 @@ def make_course(mdp: MDP, cut: int | None, steps: float = 1.0) -> Course:
     )
 
 
-def fences_of(probabilities: Floats) -> Floats:
+def fences_of(probabilities: Floats) -> Words:
     """For distributions along the last axis, which has at most `FEW` entries."""
     bounds = np.arange(0, probabilities.size + 1, probabilities.shape[-1])
     sums = probabilities.cumsum(axis=-1)
@@ -105,10 +105,12 @@ def fences_of(probabilities: Floats) -> Floats:
     return _fences(np.roll(shares, 1, axis=-1).ravel(), bounds)
 
 
-def _fences(below: Floats, bounds: Integers) -> Floats:
-    """`FEW` − 1 per distribution: where each later choice begins, and then 1."""
+def _fences(below: Floats, bounds: Integers) -> Words:
+    """`FEW` − 1 per distribution: where each later choice begins, and then 1, as floats' bits."""
     at = bounds[:-1, None] + np.arange(1, FEW)
-    return frozen(np.where(at < bounds[1:, None], below.take(at, mode="clip"), 1.0).ravel())
+    return frozen(np.where(at < bounds[1:, None], below.take(at, mode="clip"), 1.0).ravel()).view(
+        uint64
+    )
 
 
 @kernel

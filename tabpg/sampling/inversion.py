@@ -18,7 +18,7 @@ from tabpg.sampling.courses import FEW, Course, Indices, Runs, Tilt
 from tabpg.sampling.sparse_rows import row_dot
 from tabpg.sampling.streams import child_key, draw, normal, uniform
 
-LANES = 128
+LANES = 256
 # About how long a step takes here, with one of `reinforce` as 1.
 STEP_COST = 1.5
 # An action this far below the best logit is rarer than the smallest uniform.
@@ -128,7 +128,8 @@ def _count_live(state: Words, over: uint64) -> int:
 
 
 @kernel(_nrt=False)
-def _passed(fences: Floats, row: uint64, chance: float) -> uint64:
+def _passed(fences: Words, row: uint64, chance: uint64) -> uint64:
+    """Floats from 0 up are ordered as their bits are, and integers are quicker to count by."""
     at, count = row * uint64(FEW - 1), uint64(0)
     for fence in range(FEW - 1):
         count += uint64(fences[at + uint64(fence)] <= chance)
@@ -138,10 +139,11 @@ def _passed(fences: Floats, row: uint64, chance: float) -> uint64:
 @kernel(_nrt=False)
 def _look_up_actions(course: Course, tilt: Tilt, patterns: Integers, lanes: _Lanes) -> None:
     observation, fences, bits = course.observation, tilt.fences, uint64(course.n_actions)
+    chance = lanes.chance.view(uint64)
     for i in range(len(lanes.state)):
         row = lanes.t[i] * uint64(tilt.layer_size) + observation[lanes.state[i]]
         pattern = uint64(patterns[lanes.offset[i] + row])
-        lanes.choice[i] = _passed(fences, (row << bits) + pattern, lanes.chance[i])
+        lanes.choice[i] = _passed(fences, (row << bits) + pattern, chance[i])
 
 
 @kernel(_nrt=False, fastmath={"contract"})
@@ -214,9 +216,10 @@ def _move(course: Course, lanes: _Lanes) -> None:
     state, outcome, span, chance = lanes.state, lanes.choice, lanes.span, lanes.chance
     one = widest = uint64(1)
     if len(course.fences):
+        bits_of_chance = chance.view(uint64)
         for m in range(len(state)):
             own = state[m] * uint64(course.n_actions) + outcome[m]
-            outcome[m] = first[own] + _passed(course.fences, own, chance[m])
+            outcome[m] = first[own] + _passed(course.fences, own, bits_of_chance[m])
     else:
         for i in range(len(state)):
             pair = state[i] * uint64(course.n_actions) + outcome[i]
@@ -230,8 +233,9 @@ def _move(course: Course, lanes: _Lanes) -> None:
             bits = draw(child_key(lanes.key[j], _NOISE_STREAM), lanes.t[j])
             lanes.total[j] += lanes.discount[j] * noise[outcome[j]] * normal(bits)
     for k in range(len(state)):
-        lanes.total[k] += lanes.discount[k] * reward[outcome[k]]
-        state[k] = next_state[outcome[k]]
+        at = outcome[k]
+        lanes.total[k] += lanes.discount[k] * reward[at]
+        state[k] = next_state[at]
 
 
 @kernel(_nrt=False)
