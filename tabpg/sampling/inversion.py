@@ -15,8 +15,9 @@ from tabpg.errors import TooLargeError
 from tabpg.jit import kernel
 from tabpg.sampling.alias import Words
 from tabpg.sampling.courses import FEW, Course, Indices, Runs, Tilt
+from tabpg.sampling.normals import normal
 from tabpg.sampling.sparse_rows import row_dot
-from tabpg.sampling.streams import child_key, draw, normal, uniform
+from tabpg.sampling.streams import child_key, draw, uniform
 
 LANES = 256
 # About how long a step takes here, with one of `reinforce` as 1.

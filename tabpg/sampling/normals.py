@@ -26,13 +26,24 @@ _MANTISSA = uint64(2**52 - 1)
 def fill_normals(keys: NDArray[uint64], position: int, out: Floats, row: int, other: int) -> None:
     """Fill two rows of `out`, with a column per key, from draws `position` and `position + 1`."""
     for lane in range(len(keys)):
-        length, turn = draw(keys[lane], position), draw(keys[lane], position + 1)
-        radius = math.sqrt(-2.0 * _log(2.0 - _from_one_to_two(length)))
-        # The angle covers half a circle, and a bit that it doesn't use chooses the half.
-        angle = (_from_one_to_two(turn) - 1.5) * math.pi
-        side = radius if turn & uint64(1) else -radius
-        out[row, lane] = side * _series(_COSINE, angle * angle)
-        out[other, lane] = radius * angle * _series(_SINE, angle * angle)
+        out[row, lane], out[other, lane] = _pair(
+            draw(keys[lane], position), draw(keys[lane], position + 1)
+        )
+
+
+@kernel(fastmath={"contract"})
+def normal(bits: uint64) -> float:
+    """One standard normal number from one draw."""
+    return _pair(uint64(bits), draw(bits, uint64(1)))[0]
+
+
+@kernel(inline="always")
+def _pair(length: uint64, turn: uint64) -> tuple[float, float]:
+    radius = math.sqrt(-2.0 * _log(2.0 - _from_one_to_two(length)))
+    # The angle covers half a circle, and a bit that it doesn't use chooses the half.
+    angle = (_from_one_to_two(turn) - 1.5) * math.pi
+    side = radius if turn & uint64(1) else -radius
+    return side * _series(_COSINE, angle * angle), radius * angle * _series(_SINE, angle * angle)
 
 
 @kernel(inline="always")

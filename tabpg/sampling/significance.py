@@ -81,7 +81,8 @@ def largest_event(setting: Setting[Any, Any]) -> float | Floats:
         abs(mdp.outcomes.reward).max() + abs(values).max() + 3 * mdp.outcomes.noise.max(initial=0)
     )
     if policy.features is None:
-        return worth * (1.0 if policy.scale is None else float(policy.scale.max()))
+        taken = policy.probabilities > 0
+        return worth * (policy.slope[taken] / policy.probabilities[taken]).max()
     reach = abs(policy.scores).max(axis=0)
     return worth * (reach if isinstance(reach, np.ndarray) else reach.toarray()).reshape(
         policy.shape

@@ -5,7 +5,6 @@ The hash is SplitMix64's. Every operand is cast, as Numba turns uint64 + int int
 """
 
 import hashlib
-import math
 
 import numpy as np
 from numpy import uint64
@@ -46,10 +45,3 @@ def child_key(key: uint64, index: int | uint64) -> uint64:
 def uniform(bits: uint64) -> float:
     """A number in [0, 1)."""
     return np.int64(uint64(bits) >> uint64(11)) * 2.0**-53
-
-
-@kernel
-def normal(bits: uint64) -> float:
-    """A standard normal number, by Box and Muller's transform."""
-    radius = math.sqrt(-2.0 * math.log(1.0 - uniform(bits)))
-    return radius * math.cos(2.0 * math.pi * uniform(mix(uint64(bits) + GOLDEN)))

@@ -14,7 +14,8 @@ from tabpg.exact.lengths import expected_steps
 from tabpg.jit import kernel
 from tabpg.policies.bound import BoundPolicy
 from tabpg.sampling.alias import MAX_SLOTS, Words, aim, fill_slots, row_word, settle
-from tabpg.sampling.streams import GOLDEN, child_key, draw, mix, normal, seed_key
+from tabpg.sampling.normals import normal
+from tabpg.sampling.streams import GOLDEN, child_key, draw, mix, seed_key
 
 LANES = 32
 MAX_MEAN_STEPS = 30_000_000

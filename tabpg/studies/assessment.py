@@ -1,6 +1,7 @@
 """One row of a comparison: an estimator's sample and exact moments, beside the truth."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from tabpg.arrays import Floats, frozen
 from tabpg.display import Plottable, Summary
-from tabpg.errors import TooLargeError
+from tabpg.errors import TabpgError, TooLargeError
 from tabpg.estimators import figures
 from tabpg.estimators.base import NotExactError
 from tabpg.estimators.exact_moments import Moments
@@ -18,6 +19,7 @@ from tabpg.sampling.significance import Judgement, judge, largest_event
 
 # An exact variance that would take more seconds than this is left to `moments`.
 EXACT_PATIENCE = 10.0
+_SAME_LIMIT = 1e-8
 _FIGURES = (
     *("verdict", "sampled_verdict", "n", "steps", "error", "relative_bias", "detectable_bias"),
     *("total_variance", "exact_total_variance", "episodes_needed", "steps_needed"),
@@ -35,6 +37,7 @@ class Assessment(Plottable):
     moments: Moments | None
     exact_variance: Floats | None
     notes: tuple[str, ...]
+    limit: Floats | None = None
 
     json_keys = (
         *("name", *_FIGURES, "mean", "variance", "stderr", "exact_mean", "bias", "exact_variance"),
@@ -104,10 +107,17 @@ class Assessment(Plottable):
 
     @property
     def verdict(self) -> str:
-        """Exact where the mean is: "biased" or "unbiased". Otherwise the sampled verdict."""
-        if self.moments is None:
+        """Exact where the mean is: "biased" or "unbiased". Otherwise the sampled verdict.
+
+        A fit that divides by sampled quantities is biased at any batch, even if a sample can't
+        show it. So it is at best "consistent": its limit with a large batch is the target.
+        """
+        if self.moments is not None:
+            return "biased" if self.moments.biased else "unbiased"
+        if self.limit is None or self.sampled_verdict == "biased":
             return self.sampled_verdict
-        return "biased" if self.moments.biased else "unbiased"
+        off = figures.norm(self.limit - self.target)
+        return "biased" if off > _SAME_LIMIT * figures.norm(self.target) + 1e-12 else "consistent"
 
     @property
     def sampled_verdict(self) -> str:
@@ -124,7 +134,9 @@ class Assessment(Plottable):
         """How many estimates give a root mean squared error of 10%; inf if no number does."""
         if self.moments is not None and self.exact_variance is not None:
             return self.moments.episodes_needed()
-        bias = self.mean - self.target if self.bias is None else self.bias
+        unseen = self.limit is not None and self.sampled_verdict != "biased"
+        centre = self.limit if unseen else self.exact_mean
+        bias = (self.mean if centre is None else centre) - self.target
         return figures.episodes_needed(
             self.target, bias * (self.verdict == "biased"), self.variance
         )
@@ -181,4 +193,8 @@ def assess(sample: Sample, exact: bool) -> Assessment:
         finite = variance is None or np.isfinite(variance).all()
         if finite and row.judged_against(moments.mean).verdict == "biased":
             notes.append("The sample is far from the exact mean. Try another seed, or a larger n.")
-    return Assessment(sample, moments, variance, tuple(dict.fromkeys(notes)))
+    limit = None
+    if exact and moments is None and hasattr(sample.estimator, "limit"):
+        with suppress(TabpgError):
+            limit = sample.estimator.limit(sample.setting)
+    return Assessment(sample, moments, variance, tuple(dict.fromkeys(notes)), limit)

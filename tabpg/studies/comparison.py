@@ -145,6 +145,8 @@ def _count(count: float) -> float:
 
 
 def _sampled_note(row: Assessment) -> str:
+    if row.limit is not None and row.sampled_verdict != "biased":
+        return f"{row.name}: the verdict is that on its exact limit with a large batch."
     if row.verdict == "biased" or row.detectable_bias is None:
         return f"{row.name}: the verdict comes from the sample."
     return f"{row.name}: the sample could have missed a bias below {percent(row.detectable_bias)}."

@@ -24,7 +24,7 @@ def test_a_row_holds_what_sample_and_moments_give():
     result = tabpg.compare(mdp, None, "reinforce:baseline=value", n=5000, seed=3)
     row = result["Reinforce: baseline=value"]
     assert_array_equal(row.mean, tabpg.sample(mdp, None, row.name, 5000, 3).mean)
-    assert result.J == pytest.approx(-12)
+    assert pytest.approx(-12) == result.J
     assert row.error == pytest.approx(np.linalg.norm(row.mean - [2, -2]) / np.sqrt(8))
     assert row.episodes_needed == pytest.approx(row.exact_total_variance / (0.01 * 8), abs=1)
     assert row.steps_needed == pytest.approx(12 * row.episodes_needed, rel=0.05)
@@ -74,3 +74,16 @@ def test_every_problem_is_compared_and_samples_agree_with_exact_means(name):
     result = tabpg.compare(tabpg.load(name), n=500)
     assert len(result) >= 3
     assert "far from the exact mean" not in repr(result)
+
+
+def test_a_fit_is_never_called_unbiased():
+    mdp = naive.tiny_model(1, gamma=0.5, aliased=True)
+    rows = tabpg.compare(mdp, None, ["natural:batch=500", "enac:batch=500"], n=30)
+    assert [row.verdict for row in rows] == ["consistent", "biased"]
+
+
+def test_the_weak_derivative_is_judged_on_a_deterministic_policy():
+    row = tabpg.compare(naive.tiny_model(), tabpg.Direct([[1, 0]] * 3), "weak-derivative", 50_000)[
+        0
+    ]
+    assert row.sampled_verdict == "unbiased"
