@@ -37,7 +37,7 @@ _NAMES_BY_MODULE = {
     "estimators.tuning": "best_baseline best_lambda",
     "sampling.estimates": "sample",
     "sampling.episodes": "rollout",
-    "checks.api": "check_advantages check_loss check_gradient",
+    "checks.api": "check_advantages check_loss check_gradient check_collector",
     "studies.comparison": "compare",
     "studies.training": "train",
     "studies.sweeps": "sweep",

@@ -8,7 +8,6 @@ import numpy as np
 
 from tabpg.arrays import Floats
 from tabpg.checks import wording
-from tabpg.checks.backends import to_numpy
 from tabpg.checks.bench import Bench
 from tabpg.checks.judgement import invalid, name_of
 from tabpg.checks.matching import Matcher
@@ -20,6 +19,7 @@ from tabpg.checks.subject import TOLERANCE, InvalidError, Run, tolerance_for
 from tabpg.checks.trials import Trial
 from tabpg.checks.verdict import Verdict
 from tabpg.errors import EstimatorError
+from tabpg.estimators.backends import to_numpy
 from tabpg.estimators.batch import real_array
 from tabpg.estimators.enumeration import Episodes
 from tabpg.estimators.layouts import Placement

@@ -10,11 +10,11 @@ import numpy as np
 from tabpg.arrays import flag, floats, fraction, whole
 from tabpg.checks.faults import CAUSES, DROPPED_DISCOUNT
 from tabpg.errors import EstimatorError, TooLargeError, suggest
+from tabpg.estimators.backends import BACKENDS
 from tabpg.estimators.layouts import check_layout
 
 GROUP_FORMULAS = ("rloo", "dr-grpo", "grpo")
 EXPECTATIONS = ("unbiased", "returns", "gae", *GROUP_FORMULAS, "ppo")
-BACKENDS = ("numpy", "torch", "jax")
 DEFAULT_GROUP = 4
 MAX_BATCH = 4096
 MAX_SAMPLE = 10**8

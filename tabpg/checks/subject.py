@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tabpg.arrays import Floats
-from tabpg.checks import backends
+from tabpg.checks import autodiff
 from tabpg.checks.options import Options
 from tabpg.checks.trials import Trial
 from tabpg.errors import EstimatorError
+from tabpg.estimators import backends
 from tabpg.estimators.batch import ROW_FIELDS, Batch, real_array
 
 # Output in float64 can carry the error of float32 work inside.
@@ -46,7 +47,7 @@ class InvalidError(Exception):
     def progress(self) -> float:
         """How far into the function the call got."""
         if self.error is None:
-            return -1 if isinstance(self.__cause__, backends.ForeignOutputError) else np.inf
+            return -1 if isinstance(self.__cause__, autodiff.ForeignOutputError) else np.inf
         frames = self.error.__traceback__
         while frames and frames.tb_frame.f_code is not _CALL_SITE:
             frames = frames.tb_next
@@ -150,7 +151,7 @@ class Subject:
         def loss(logits: Any) -> Any:
             batch = Batch(field, trial.steps.gamma, trial.steps.lam)
             for name in ("advantages", "values") * options.attached:
-                setattr(batch, name, backends.attach(batch[name], logits, backend))
+                setattr(batch, name, autodiff.attach(batch[name], logits, backend))
             return _invoke(self.function, logits, batch)
 
         def flat(output: Any, what: str, extra: tuple[int, ...] = ()) -> Floats:
@@ -163,13 +164,13 @@ class Subject:
             if options.level == "loss":
                 logits = shaped(trial.logits[trial.bounds[index] : trial.bounds[index + 1]])
                 given = backends.from_numpy(logits, backend, convention.single)
-                value, slopes = backends.differentiate(loss, given, backend)
+                value, slopes = autodiff.differentiate(loss, given, backend)
             elif options.level == "gradient":
                 theta = trial.probe.policy.source.theta
                 result = _invoke(self.function, lend("theta", theta), batch)
             else:
                 result = _invoke(self.function, batch)
-        except backends.BadOutputError as error:
+        except autodiff.BadOutputError as error:
             raise InvalidError(str(error)) from error
         except (Exception, SystemExit) as error:
             raise InvalidError.raised(error) from None

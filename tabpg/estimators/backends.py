@@ -1,11 +1,14 @@
 """Handing a batch to NumPy, PyTorch or JAX code, and reading what it returns."""
 
-from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tabpg.errors import EstimatorError, suggest
-from tabpg.estimators.batch import Batch
+from tabpg.estimators.batch import FIELDS, Batch
 
 BACKENDS = ("numpy", "torch", "jax")
 
@@ -15,27 +18,47 @@ def check_backend(backend: Any) -> None:
         raise EstimatorError(f"There is no backend {backend!r}. {suggest(str(backend), BACKENDS)}")
 
 
-def converter(backend: str) -> Callable[[Any], Any]:
-    """The function that takes a NumPy array to the backend's own kind."""
+def framework(backend: str) -> Any:
     try:
-        module = import_module("jax.numpy" if backend == "jax" else backend)
+        module = import_module(backend)
     except ImportError:
-        raise EstimatorError(f"backend={backend!r} needs {backend}. Install it.") from None
-    return module.from_numpy if backend == "torch" else module.asarray
+        raise EstimatorError(
+            f"backend is {backend!r}, which is not installed. Run: pip install {backend}"
+        ) from None
+    if backend == "jax":
+        _register_batch(module)
+    return module
 
 
-def converted(batch: Batch, convert: Callable[[Any], Any], narrow: bool) -> Batch:
-    """A batch whose fields are `batch`'s, converted on first use, and to float32 if `narrow`."""
+@cache
+def _register_batch(jax: Any) -> None:
+    """As a pytree, a batch can be passed to a jitted function."""
+    jax.tree_util.register_pytree_node(
+        Batch,
+        lambda batch: ([batch[name] for name in FIELDS], (batch.gamma, batch.lam)),
+        lambda floats, arrays: Batch(dict(zip(FIELDS, arrays, strict=True)).__getitem__, *floats),
+    )
 
-    def field(name: str) -> Any:
-        array = batch[name]
-        return convert(array.astype("float32") if narrow and array.dtype.kind == "f" else array)
 
-    return Batch(field, batch.gamma, batch.lam)
+def from_numpy(array: NDArray[Any], backend: str, single: bool) -> Any:
+    """A fresh array of the backend's type. With `single`, its floats have 32 bits."""
+    copy = np.array(array, np.float32 if single and array.dtype.kind == "f" else None, order="C")
+    if backend == "numpy":
+        return copy
+    module = framework(backend)
+    return module.from_numpy(copy) if backend == "torch" else module.device_put(copy)
 
 
-def detached(output: Any) -> Any:
-    """A function's output in a form that NumPy can read."""
-    if isinstance(output, tuple):
-        return tuple(map(detached, output))
-    return output.detach().cpu().double() if hasattr(output, "detach") else output
+def to_numpy(value: Any) -> Any:
+    """A tensor of any framework and precision as a NumPy array. Anything else is left alone."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        return (value.double() if value.is_floating_point() else value).numpy()
+    if "bfloat" in str(getattr(value, "dtype", "")):
+        return np.asarray(value).astype(float)
+    return value
+
+
+def converted(batch: Batch, backend: str, single: bool) -> Batch:
+    """A batch whose fields are `batch`'s, converted on first use."""
+    return Batch(lambda name: from_numpy(batch[name], backend, single), batch.gamma, batch.lam)

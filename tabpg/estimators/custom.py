@@ -30,8 +30,8 @@ class Custom(Estimator):
     episodes share a start state, and `batch` is the number of episodes in one call (one group,
     unless given). One estimate is then the mean over a call's episodes.
 
-    `critic` (exact unless given) and `lam` set the batch's values and advantages. A function that
-    edits the batch's arrays needs `in_place=True`.
+    `critic` (exact unless given) and `lam` set the batch's values and advantages. Its arrays are
+    fresh in each call, so the function may edit them.
     """
 
     name = "custom"
@@ -46,7 +46,6 @@ class Custom(Estimator):
     lam: float = DEFAULT_LAM
     max_steps: int | None = None
     discount_states: bool = True
-    in_place: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.function):
@@ -62,7 +61,6 @@ class Custom(Estimator):
             critic=options.table_option(self.critic, "critic", ("exact",), "exact"),
             lam=fraction(self.lam, "lam", EstimatorError),
             discount_states=flag(self.discount_states, "discount_states", EstimatorError),
-            in_place=flag(self.in_place, "in_place", EstimatorError),
         )
         if self.max_steps is not None:
             self._store(max_steps=whole(self.max_steps, "max_steps", error=EstimatorError))

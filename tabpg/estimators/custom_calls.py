@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy import uint64
 
-from tabpg.arrays import Floats, Integers, frozen
+from tabpg.arrays import Floats, Integers
 from tabpg.errors import EstimatorError
 from tabpg.estimators import options
-from tabpg.estimators.backends import converted, converter, detached
-from tabpg.estimators.batch import FIELDS, Batch, weigh
+from tabpg.estimators.backends import converted, framework, to_numpy
+from tabpg.estimators.batch import Batch, weigh
 from tabpg.estimators.custom import Custom
 from tabpg.estimators.drawing import batch_critic, batch_cut
 from tabpg.estimators.enumeration import Episodes
@@ -50,7 +50,8 @@ class Caller:
         # Whether the weights may have passed through float32, as a framework's do unasked.
         self.single = estimator.backend != "numpy"
         self._narrow = False  # PyTorch code that can't mix float64 with its own gets float32.
-        self._convert, self._padder = converter(estimator.backend), Padder(setting.mdp)
+        self._padder = Padder(setting.mdp)
+        framework(estimator.backend)  # A missing one is refused before any work.
 
     def audit(self, episodes: Episodes) -> None:
         """Look for coupling in every one of these units, before any weights are relied on."""
@@ -115,9 +116,7 @@ class Caller:
     ) -> bool:
         chosen = _select(episodes, units, self.size)
         try:
-            again = call(chosen, watched=True)
-        except _EditError:
-            raise
+            again = call(chosen)
         except EstimatorError:
             return False
         before = _select(episodes._replace(rewards=weights), units, self.size).rewards
@@ -144,10 +143,10 @@ class Caller:
                 "running average and take out any random numbers."
             )
 
-    def _at_once(self, episodes: Episodes, watched: bool = False) -> Floats:
+    def _at_once(self, episodes: Episodes) -> Floats:
         weights = np.empty(len(episodes.outcomes))
         for units in self._alike(episodes):
-            part = self._call(_select(episodes, units, self.size), watched)
+            part = self._call(_select(episodes, units, self.size))
             _put(
                 np.require(part, requirements=["C", "W"]),
                 episodes.offsets,
@@ -174,21 +173,20 @@ class Caller:
                 units, min(1 + len(units) * self.size * width // cells, len(units))
             )
 
-    def _one_by_one(self, episodes: Episodes, watched: bool = False) -> Floats:
+    def _one_by_one(self, episodes: Episodes) -> Floats:
         offsets, outcomes, rewards = episodes
         weights = np.empty(len(outcomes))
         for first in range(0, len(offsets) - 1, self.size):
             bounds = offsets[first : first + self.size + 1]
             span = slice(bounds[0], bounds[-1])
             unit = Episodes(bounds - bounds[0], outcomes[span], rewards[span])
-            weights[span] = self._call(unit, watched)
+            weights[span] = self._call(unit)
         return weights
 
-    def _call(self, episodes: Episodes, watched: bool = False) -> Floats:
+    def _call(self, episodes: Episodes) -> Floats:
         estimator = self.estimator
-        run = self._watch if watched and not estimator.in_place else self._run
         return weigh(
-            lambda batch: run(self._quickened(batch)),
+            lambda batch: self._run(self._quickened(batch)),
             self.policy,
             episodes,
             values=self.critic,
@@ -206,9 +204,9 @@ class Caller:
     def _run(self, batch: Batch) -> Any:
         estimator = self.estimator
         numpy = estimator.backend == "numpy"
-        given = batch if numpy else converted(batch, self._convert, self._narrow)
+        given = batch if numpy else converted(batch, estimator.backend, self._narrow)
         try:
-            output = detached(estimator.function(given))
+            output = estimator.function(given)
         except Exception as cause:
             if estimator.backend == "torch" and not self._narrow:
                 self._narrow = True
@@ -217,36 +215,9 @@ class Caller:
                 f"{estimator.function_name} raised {type(cause).__name__}: {cause} (on a "
                 f"{estimator.layout} {estimator.backend} batch of shape {batch.mask.shape})."
             ) from cause
-        first = output[0] if isinstance(output, tuple) and output else output
+        first = to_numpy(output[0] if isinstance(output, tuple) and output else output)
         self.single |= isinstance(first, np.ndarray) and first.dtype == np.float32
-        return output
-
-    def _watch(self, batch: Batch) -> Any:
-        output = self._run(batch)
-        for name in FIELDS:
-            if name in vars(batch) and not np.array_equal(batch[name], batch.source(name)):
-                raise _EditError(
-                    f"{self.estimator.function_name} changed batch.{name}. Work on a copy, or use "
-                    "tabpg.Custom(function, in_place=True) if that is meant."
-                ) from self._blocked_edit(batch)
-        return output
-
-    def _blocked_edit(self, batch: Batch) -> BaseException | None:
-        """The error that read-only arrays provoke, whose traceback shows the line of the edit."""
-
-        def locked(name: str) -> Any:
-            return frozen(field := batch.source(name), field.dtype)
-
-        if self.estimator.backend == "numpy":
-            try:
-                self._run(Batch(locked, batch.gamma, batch.lam))
-            except EstimatorError as error:
-                return error.__cause__
-        return None
-
-
-class _EditError(EstimatorError):
-    """The function changed its batch."""
+        return first
 
 
 @kernel

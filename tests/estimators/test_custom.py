@@ -182,18 +182,19 @@ class TestFaults:
         error = self.error(run, broken, group, "broken raised KeyError")
         assert traceback.extract_tb(error.__cause__.__traceback__)[-1].name == "broken"
 
-    def test_an_edit_is_traced_to_its_line_or_allowed(self, run, group):
+    @pytest.mark.parametrize("layout", ["padded", "flat"])
+    def test_an_edit_in_place_is_harmless(self, run, group, layout):
         def editing(batch):
-            batch.rewards[:] = user.returns(batch)
+            batch.rewards[:] *= 2
+            batch.values[:], batch.t[:], batch.mask[:], batch.states[:] = 9, 0, False, 0
             return batch.rewards
 
-        error = self.error(run, editing, group, r"editing changed batch\.rewards")
-        assert "rewards[:] =" in traceback.extract_tb(error.__cause__.__traceback__)[-1].line
-        allowed, plain = (
-            run(tabpg.token_tree(), None, tabpg.Custom(function, group=group, in_place=True))
-            for function in (editing, user.returns)
+        edited, plain = (
+            run(tabpg.token_tree(), None, tabpg.Custom(function, group=group, layout=layout))
+            for function in (editing, lambda batch: 2 * batch.rewards)
         )
-        assert_allclose(allowed.mean, plain.mean, atol=1e-15)
+        assert plain.mean.any()
+        assert_allclose(edited.mean, plain.mean, atol=1e-15)
 
     def test_a_bad_output_is_described(self, run, group):
         self.error(run, lambda batch: batch.rewards * np.nan, group, "nan at step 0")

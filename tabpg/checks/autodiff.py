@@ -1,16 +1,12 @@
-"""Arrays to and from NumPy, PyTorch and JAX, and the gradient of a loss in each."""
+"""The gradient of a loss in NumPy, PyTorch or JAX."""
 
 from collections.abc import Callable
-from functools import cache
-from importlib import import_module
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tabpg.arrays import Floats
-from tabpg.errors import EstimatorError
-from tabpg.estimators.batch import FIELDS, Batch
+from tabpg.estimators.backends import framework
 
 # Small enough to stay clear of a clip's corners, and to leave an error far below the tolerance.
 _STEP = 1e-4
@@ -22,47 +18,6 @@ class BadOutputError(Exception):
 
 class ForeignOutputError(BadOutputError):
     """A loss came back in another framework's type."""
-
-
-def framework(backend: str) -> Any:
-    try:
-        module = import_module(backend)
-    except ImportError:
-        raise EstimatorError(
-            f"backend is {backend!r}, which is not installed. Run: pip install {backend}"
-        ) from None
-    if backend == "jax":
-        _register_batch(module)
-    return module
-
-
-@cache
-def _register_batch(jax: Any) -> None:
-    """As a pytree, a batch can be passed to a jitted function."""
-    jax.tree_util.register_pytree_node(
-        Batch,
-        lambda batch: ([batch[name] for name in FIELDS], (batch.gamma, batch.lam)),
-        lambda floats, arrays: Batch(dict(zip(FIELDS, arrays, strict=True)).__getitem__, *floats),
-    )
-
-
-def from_numpy(array: NDArray[Any], backend: str, single: bool) -> Any:
-    """A fresh array of the backend's type. With `single`, its floats have 32 bits."""
-    copy = np.array(array, np.float32 if single and array.dtype.kind == "f" else None, order="C")
-    if backend == "numpy":
-        return copy
-    module = framework(backend)
-    return module.from_numpy(copy) if backend == "torch" else module.device_put(copy)
-
-
-def to_numpy(value: Any) -> Any:
-    """A tensor of any framework and precision as a NumPy array. Anything else is left alone."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        return (value.double() if value.is_floating_point() else value).numpy()
-    if "bfloat" in str(getattr(value, "dtype", "")):
-        return np.asarray(value).astype(float)
-    return value
 
 
 def differentiate(loss: Callable[[Any], Any], logits: Any, backend: str) -> tuple[Any, Any]:
