@@ -7,10 +7,10 @@ import numpy as np
 
 from tabpg.arrays import Floats
 from tabpg.exact.compiled import Form, fill_probabilities
-from tabpg.jit import kernel
 from tabpg.policies.bound import BoundPolicy
 from tabpg.policies.rows import pull_rows
 from tabpg.studies.learning.cholesky import ROUNDING, solve_damped
+from tabpg.studies.learning.compiling import inner_kernel
 
 # A smaller Fisher entry has no digits left, and its inverse would overflow.
 _LEAST_INFORMATION = 1e-300
@@ -33,14 +33,14 @@ def new_actor(policy: BoundPolicy, form: Form) -> Actor:
     return Actor(form, table, *tables, np.zeros(policy.by_state.shape), local)
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def act(actor: Actor, theta: Floats) -> bool:
     """Fill the probabilities. False if the logits overflow."""
     tables: Any = actor  # It has the only fields of a workspace that are needed here.
     return fill_probabilities(actor.form, theta, False, tables)
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def pull_back(actor: Actor, worth: Floats, out: Floats) -> None:
     """Σ worth · ∇π, for a worth per (layer, observation, action)."""
     form, local = actor.form, actor.local.reshape(actor.local.size)
@@ -67,7 +67,7 @@ def table_geometry(policy: BoundPolicy, form: Form) -> TableGeometry:
     return TableGeometry(new_actor(policy, form), new_actor(policy, form), weights, *matrices)
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def table_natural(
     geometry: TableGeometry, theta: Floats, visits: Floats, damping: float, x: Floats
 ) -> float:
@@ -93,7 +93,7 @@ def table_natural(
     return total
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _solve_row(actor: Actor, layer: int, row: int, rho: float, damping: float, x: Floats) -> None:
     """A table's Fisher matrix is a diagonal less a term of rank one in each row.
 
@@ -118,7 +118,7 @@ def _solve_row(actor: Actor, layer: int, row: int, rho: float, damping: float, x
         x[a] = (x[a] - shift + c * (1.0 if direct else rho * pi[a])) * inverse[a]
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _fill_fisher(geometry: TableGeometry) -> None:
     """The lower triangle of Σ ρ π ψψᵀ. A policy with features has one layer."""
     fisher, scores, form = geometry.fisher, geometry.scores, geometry.actor.form
@@ -150,7 +150,7 @@ def _fill_fisher(geometry: TableGeometry) -> None:
                     fisher[i, j] += factor * scores[a, j]
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def table_divergence(
     geometry: TableGeometry, theta: Floats, trial: Floats, visits: Floats
 ) -> float:
@@ -160,6 +160,7 @@ def table_divergence(
     for layer in range(old.shape[0]):
         for row in range(old.shape[1]):
             for a in range(old.shape[2]):
-                if mass := geometry.weights[layer, row] * old[layer, row, a]:
+                mass = geometry.weights[layer, row] * old[layer, row, a]
+                if mass > 0:
                     total += mass * math.log(old[layer, row, a] / new[layer, row, a])
     return total

@@ -1,13 +1,13 @@
 """Small semidefinite systems, solved without BLAS so that threads don't compete for it."""
 
 from tabpg.arrays import Floats
-from tabpg.jit import kernel
+from tabpg.studies.learning.compiling import inner_kernel
 
 # Raising the diagonal by this share keeps rounding from making a singular matrix indefinite.
 ROUNDING = 1e-11
 
 
-@kernel(_nrt=False, fastmath={"reassoc", "contract"})
+@inner_kernel(fastmath={"reassoc", "contract"})
 def solve_damped(matrix: Floats, share: float, damping: float, x: Floats) -> None:
     """Overwrite x with (M + share · diag M + damping · I)⁻¹ x. M's lower triangle is used up.
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from tabpg.arrays import Floats
 from tabpg.exact.linear_quadratic_loop import Loop
-from tabpg.jit import kernel
 from tabpg.policies.linear import BoundLinear
 from tabpg.studies.learning.cholesky import ROUNDING, solve_damped
+from tabpg.studies.learning.compiling import inner_kernel
 from tabpg.studies.learning.state import Truth
 
 # A loop that needs more than 2 ** this many steps to fade is left to `solve`.
@@ -45,7 +45,7 @@ def linear_system(policy: BoundLinear, entropy: float) -> System:
     return System(A, B, Q, R, noise, start, features, *numbers)
 
 
-@kernel(_nrt=False, fastmath={"contract"})
+@inner_kernel(fastmath={"contract"})
 def add_product(left: Floats, right: Floats, scale: float, out: Floats) -> None:
     """out += scale · left @ right."""
     for i in range(len(left)):
@@ -55,7 +55,7 @@ def add_product(left: Floats, right: Floats, scale: float, out: Floats) -> None:
                 out[i, j] += factor * right[k, j]
 
 
-@kernel(_nrt=False, fastmath={"contract"})
+@inner_kernel(fastmath={"contract"})
 def add_sandwich(outer: Floats, inner: Floats, scale: float, out: Floats, spare: Floats) -> None:
     """out += scale · outerᵀ @ inner @ outer. `out` may be `inner`."""
     rows, columns = outer.shape
@@ -71,14 +71,14 @@ def add_sandwich(outer: Floats, inner: Floats, scale: float, out: Floats, spare:
                 out[i, j] += outer[k, i] * spare[k, j]
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def add_scaled(matrix: Floats, scale: float, out: Floats) -> None:
     for i in range(len(matrix)):
         for j in range(matrix.shape[1]):
             out[i, j] += scale * matrix[i, j]
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def inner(left: Floats, right: Floats) -> float:
     total = 0.0
     for i in range(len(left)):
@@ -87,7 +87,7 @@ def inner(left: Floats, right: Floats) -> float:
     return total
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def transposed(matrix: Floats, scale: float) -> Floats:
     out = np.empty((matrix.shape[1], len(matrix)))
     for i in range(len(matrix)):
@@ -96,12 +96,12 @@ def transposed(matrix: Floats, scale: float) -> Floats:
     return out
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def std_of(system: System, theta: Floats, action: int) -> float:
     return theta[len(theta) - system.stds + action % system.stds] if system.stds else 0.0
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def close(system: System, theta: Floats) -> tuple[Floats, Floats]:
     """Per layer, K and A − BK, where the mean action is −Kz."""
     (size, m), count = system.B.shape, len(system.features)
@@ -114,7 +114,7 @@ def close(system: System, theta: Floats) -> tuple[Floats, Floats]:
     return feedback, closed
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def linear_truth(system: System, theta: Floats, truth: Truth, sloped: bool) -> bool:
     (size, m), gamma, steps = system.B.shape, system.gamma, max(system.horizon, 1)
     feedback, closed = close(system, theta)
@@ -163,7 +163,7 @@ def linear_truth(system: System, theta: Floats, truth: Truth, sloped: bool) -> b
     return abs(check) < np.inf
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def _fill_gradient(
     system: System,
     theta: Floats,
@@ -203,7 +203,7 @@ def _fill_gradient(
     return check
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def _lyapunov(F: Floats, X: Floats) -> bool:
     """Overwrite C with the X = C + FᵀXF. False if F is unstable, or X fails its residual check."""
     size = len(F)
@@ -222,7 +222,7 @@ def _lyapunov(F: Floats, X: Floats) -> bool:
     return False
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def _feature_moments(system: System, visits: Floats) -> Floats:
     """Σ γᵗ E φφᵀ, from one flat layer of visits."""
     count, size = system.features.shape
@@ -231,7 +231,7 @@ def _feature_moments(system: System, visits: Floats) -> Floats:
     return moments
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def linear_natural(
     system: System, theta: Floats, visits: Floats, damping: float, x: Floats
 ) -> float:
@@ -249,7 +249,7 @@ def linear_natural(
     return total
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def linear_divergence(system: System, theta: Floats, trial: Floats, visits: Floats) -> float:
     m, count, total = system.B.shape[1], len(system.features), 0.0
     for layer in range(system.layers):

@@ -8,12 +8,12 @@ from numpy import uint64
 
 from tabpg.arrays import Floats
 from tabpg.estimators.rule import Weighing
-from tabpg.jit import kernel
 from tabpg.sampling.linear_quadratic import LinearTables, lq_estimates
 from tabpg.sampling.linear_quadratic_walk import LinearWalker, evaluate, set_controls, walk_frames
 from tabpg.sampling.streams import child_key
 from tabpg.sampling.weigh import weigh
 from tabpg.studies.learning.cholesky import solve_damped
+from tabpg.studies.learning.compiling import inner_kernel
 from tabpg.studies.learning.linear_judge import (
     System,
     add_product,
@@ -43,7 +43,7 @@ class LinearSampler(NamedTuple):
     endless: bool  # Whether the cut holds only so long as the state does not grow.
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def linear_estimate(sampler: LinearSampler, run: Run, turn: Turn, truth: Truth, out: Floats) -> int:
     system, tables = sampler.system, sampler.tables
     if sampler.endless and _grows(system, run.theta, tables.cut):
@@ -70,7 +70,7 @@ def linear_estimate(sampler: LinearSampler, run: Run, turn: Turn, truth: Truth, 
     return steps
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def _grows(system: System, theta: Floats, steps: int) -> bool:
     """Whether (A − BK) to a power of at least `steps` can lengthen the state."""
     power = close(system, theta)[1][0]
@@ -83,7 +83,7 @@ def _grows(system: System, theta: Floats, steps: int) -> bool:
     return not inner(power, power) <= len(power)
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _fold(form: Floats, out: Floats) -> None:
     """A flat symmetric form, as the lower triangle that `evaluate` takes."""
     for i in range(len(out)):
@@ -91,7 +91,7 @@ def _fold(form: Floats, out: Floats) -> None:
             out[i, j] = form[i * len(out) + j] * (1 + (i != j))
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def _fill_payoff(system: System, values: Floats, t: int, out: Floats) -> None:
     """r + γ E V(z′) at step t, as a form on a frame's rows (x, 1, u)."""
     size, m = system.B.shape
@@ -122,7 +122,7 @@ class LinearLearner(NamedTuple):
     drawn_with: Floats  # The theta of the first epoch.
 
 
-@kernel(_nrt=True, fastmath={"contract"})
+@inner_kernel(allocates=True, fastmath={"contract"})
 def linear_lesson(learner: LinearLearner, run: Run, turn: Turn, truth: Truth, out: Floats) -> int:
     system, frames, theta, lesson = learner.system, learner.frames, run.theta, learner.lesson
     if not turn.epoch:
@@ -170,7 +170,7 @@ def linear_lesson(learner: LinearLearner, run: Run, turn: Turn, truth: Truth, ou
     return 0 if turn.epoch else batch * steps
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def _gather(learner: LinearLearner, run: Run, turn: Turn, truth: Truth) -> None:
     """Draw the batch and find its advantages. Only then does the critic learn from it."""
     walker, frames, lesson = learner.walker, learner.frames, learner.lesson
@@ -205,7 +205,7 @@ def _gather(learner: LinearLearner, run: Run, turn: Turn, truth: Truth) -> None:
         _fit_critic(learner, times, critic[layer])
 
 
-@kernel(_nrt=True, fastmath={"contract"})
+@inner_kernel(allocates=True, fastmath={"contract"})
 def _fit_critic(learner: LinearLearner, times: tuple[int, int], critic: Floats) -> None:
     """Move a flat form towards the least-squares fit of the λ-returns at these steps."""
     frames, size, width = learner.frames, len(learner.system.A), learner.walker.dynamics.shape[1]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tabpg.arrays import Floats
 from tabpg.jit import kernel
 from tabpg.studies.learning.actor import TableGeometry, table_divergence, table_natural
-from tabpg.studies.learning.dispatch import by_class
+from tabpg.studies.learning.compiling import borrowed, by_class, inner_kernel
 from tabpg.studies.learning.linear_judge import (
     System,
     linear_divergence,
@@ -91,31 +91,31 @@ class Stages(NamedTuple):
     spare: Floats  # (2, d)
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _no_truth(judge: General, theta: Floats, truth: Truth, sloped: bool) -> bool:
     return False
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _no_estimate(sampler: General, run: Run, turn: Turn, truth: Truth, out: Floats) -> int:
     return NEEDS_ESTIMATE
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _true_gradient(sampler: Exact, run: Run, turn: Turn, truth: Truth, out: Floats) -> int:
     for j in range(len(out)):
         out[j] = truth.gradient[j]
     return 0
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _flat_natural(
     geometry: Flat, theta: Floats, visits: Floats, damping: float, x: Floats
 ) -> float:
     return 1.0
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _flat_divergence(geometry: Flat, theta: Floats, trial: Floats, visits: Floats) -> float:
     return 0.0
 
@@ -145,7 +145,8 @@ divergence = by_class(
 @kernel(_nrt=False)
 def advance(course: Course, stages: Stages, run: Run) -> int:
     """Take a run further, and return why it stopped."""
-    counts, truth, direction, work = run.counts, stages.truth, stages.direction, 0.0
+    sampler, run = borrowed(stages.sampler), borrowed(run)
+    counts, truth, direction, work = run.counts, borrowed(stages.truth), stages.direction, 0.0
     while work < CALL_WORK:
         update = counts[UPDATES]
         recorded = update % course.record_every == 0 or update == course.updates
@@ -161,7 +162,7 @@ def advance(course: Course, stages: Stages, run: Run) -> int:
         for epoch in range(course.epochs):
             turn = Turn(update * course.batch, course.batch, epoch)
             given = counts[ESTIMATE_FOR] == update
-            steps = 0 if given else estimate(stages.sampler, run, turn, truth, direction)
+            steps = 0 if given else estimate(sampler, run, turn, truth, direction)
             if steps < 0:
                 return steps
             counts[STEPS] += steps
@@ -178,7 +179,7 @@ def advance(course: Course, stages: Stages, run: Run) -> int:
     return PAUSED
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _record(run: Run, record: int, truth: Truth) -> None:
     peak = squares = 0.0
     for value in truth.gradient:
@@ -191,7 +192,7 @@ def _record(run: Run, record: int, truth: Truth) -> None:
         run.thetas[record, j] = run.theta[j]
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _step(
     course: Course,
     geometry: Any,

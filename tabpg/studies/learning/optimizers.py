@@ -7,7 +7,7 @@ import numpy as np
 
 from tabpg.arrays import Flags, Floats
 from tabpg.errors import TabpgError
-from tabpg.jit import kernel
+from tabpg.studies.learning.compiling import inner_kernel
 from tabpg.studies.learning.methods import amount, spec_name, spec_options
 
 PLAIN, ADAM, NATURAL, TRUST_REGION = range(4)
@@ -66,14 +66,14 @@ def as_optimizer(spec: Any, rate: Any) -> tuple[Optimizer, str]:
     return optimizer, f"{name}:{text}" if text else name
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def rate_at(optimizer: Optimizer, update: int) -> float:
     if not optimizer.decay:
         return optimizer.rate
     return optimizer.rate / (1 + update / optimizer.delay) ** optimizer.decay
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def adam(optimizer: Optimizer, count: int, momenta: Floats, direction: Floats) -> None:
     """Replace the gradient of step number `count`, from 1, by Kingma and Ba's direction."""
     beta1, beta2 = optimizer.beta1, optimizer.beta2
@@ -85,7 +85,7 @@ def adam(optimizer: Optimizer, count: int, momenta: Floats, direction: Floats) -
         direction[j] = momenta[0, j] / first / size + 0 * size  # An overflow must show.
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def move(bounds: Bounds, theta: Floats, size: float, direction: Floats, out: Floats) -> bool:
     """The point within bounds that is nearest to theta + size · direction. False on overflow."""
     check = 0.0
@@ -102,7 +102,7 @@ def move(bounds: Bounds, theta: Floats, size: float, direction: Floats, out: Flo
     return True
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _onto_simplex(row: Floats, offered: Flags, floor: float) -> None:
     """Lower the offered entries by one amount, to no less than `floor`, so that they sum to 1.
 

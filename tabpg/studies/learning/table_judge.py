@@ -7,15 +7,17 @@ import numpy as np
 from tabpg.arrays import Floats, frozen
 from tabpg.exact.compiled import Problem, Workspace, evaluate, workspace
 from tabpg.exact.finite import forward
-from tabpg.jit import kernel
+from tabpg.exact.tables import Tables
 from tabpg.policies.bound import BoundPolicy
+from tabpg.studies.learning.compiling import inner_kernel
 from tabpg.studies.learning.state import Truth
 
 
 class TableJudge(NamedTuple):
     problem: Problem
-    bonus: Problem  # No rewards but the entropy's.
-    valued: Problem  # Whose V is wanted: under average reward, gpomdp's is discounted by β.
+    entropy: float
+    unpaid: Tables  # With no rewards, so that only the entropy counts.
+    valued: Tables  # Whose V is wanted: under average reward, gpomdp's is discounted by β.
     work: Workspace
 
 
@@ -25,18 +27,17 @@ def table_judge(
     model = problem.model
     unpaid = model._replace(reward=frozen(np.zeros(model.reward.shape)))
     valued = model if beta is None else model._replace(gamma=beta, average=False)
-    others = problem._replace(model=unpaid, entropy=entropy), problem._replace(model=valued)
-    return TableJudge(problem, *others, workspace(policy))
+    return TableJudge(problem, entropy, unpaid, valued, workspace(policy))
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def table_truth(judge: TableJudge, theta: Floats, truth: Truth, sloped: bool) -> bool:
-    model, work, check = judge.problem.model, judge.work, 0.0
+    model, form, work, check = judge.problem.model, judge.problem.form, judge.work, 0.0
     if len(truth.bonus):
-        check += evaluate(judge.bonus, theta, work, truth.bonus)
-    apart = judge.valued.model.average != model.average
+        check += evaluate(Problem(judge.unpaid, form, judge.entropy), theta, work, truth.bonus)
+    apart = judge.valued.average != model.average
     if apart and len(truth.values):
-        check += evaluate(judge.valued, theta, work, truth.gradient[:0])
+        check += evaluate(Problem(judge.valued, form, 0.0), theta, work, truth.gradient[:0])
         _copy_rows(work.dense.vectors, truth.values)
     # Under average reward V is a by-product of the gradient, and so is rho without a horizon.
     sloped |= model.average or (len(truth.visits) > 0 and not model.horizon)
@@ -55,7 +56,7 @@ def table_truth(judge: TableJudge, theta: Floats, truth: Truth, sloped: bool) ->
     return abs(check + truth.J[0]) < np.inf
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _copy_rows(source: Floats, target: Floats) -> None:
     for row in range(len(target)):
         for column in range(target.shape[1]):

@@ -8,10 +8,10 @@ from numpy import uint32, uint64
 from tabpg.arrays import Flags, Floats, Integers
 from tabpg.estimators.enumeration import Episodes
 from tabpg.estimators.rule import Weighing
-from tabpg.jit import kernel
 from tabpg.sampling.walk import fill_policy
 from tabpg.sampling.weigh import weigh
 from tabpg.studies.learning.actor import act, pull_back
+from tabpg.studies.learning.compiling import inner_kernel
 from tabpg.studies.learning.state import OVERFLOW, TOO_LONG, Lesson, Run, Truth, Turn
 from tabpg.studies.learning.table_samplers import Drawing, draw
 
@@ -31,7 +31,7 @@ class TableLearner(NamedTuple):
     errors: Floats  # (2, layers, S): the sum of the critic's errors, and their number.
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def table_lesson(learner: TableLearner, run: Run, turn: Turn, truth: Truth, out: Floats) -> int:
     actor, credit, worth = learner.drawing.actor, learner.credit, learner.drawing.worth
     if not act(actor, run.theta):
@@ -50,7 +50,7 @@ def table_lesson(learner: TableLearner, run: Run, turn: Turn, truth: Truth, out:
     return steps
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def _gather(learner: TableLearner, run: Run, turn: Turn, truth: Truth) -> int:
     """Draw the batch and credit its advantages. Only then does the critic learn from it."""
     drawing, errors, learns = learner.drawing, learner.errors, len(run.critic) > 0
@@ -78,7 +78,7 @@ def _gather(learner: TableLearner, run: Run, turn: Turn, truth: Truth) -> int:
     return steps
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def _advantages(learner: TableLearner, block: Episodes, critic: Floats) -> Floats:
     """Each step's λ-return less its value, which is also the critic's error there."""
     offsets, outcomes, rewards = block
@@ -99,7 +99,7 @@ def _advantages(learner: TableLearner, block: Episodes, critic: Floats) -> Float
     return advantages
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _credit(learner: TableLearner, block: Episodes, advantages: Floats, learns: bool) -> None:
     projector, weighing, errors = learner.drawing.projector, learner.lesson.weighing, learner.errors
     offsets, top = block.offsets, errors.shape[1] - 1

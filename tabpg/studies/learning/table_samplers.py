@@ -12,7 +12,6 @@ from tabpg.estimators.rule import Form, Weighing
 from tabpg.exact import compiled
 from tabpg.exact.tables import Tables as Model
 from tabpg.exact.tables import row_product
-from tabpg.jit import kernel
 from tabpg.policies.bound import BoundPolicy
 from tabpg.sampling.accumulate import Sums, empty_sums
 from tabpg.sampling.alias import fill_slots
@@ -20,6 +19,7 @@ from tabpg.sampling.likelihood import Tables, add_estimates
 from tabpg.sampling.project import Projector, policy_projector, project
 from tabpg.sampling.walk import Trail, Walker, fill_policy, unpack, walk
 from tabpg.studies.learning.actor import Actor, act, new_actor, pull_back
+from tabpg.studies.learning.compiling import inner_kernel
 from tabpg.studies.learning.state import OVERFLOW, TOO_LONG, Run, Truth, Turn
 
 _ALL_ACTIONS = int(Form.ALL_ACTIONS)
@@ -82,7 +82,7 @@ def by_state(drawing: Drawing, policy: BoundPolicy, layers: int) -> Drawing:
     return drawing._replace(projector=projector, sums=empty_sums(size))
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def rule_estimate(sampler: RuleSampler, run: Run, turn: Turn, truth: Truth, out: Floats) -> int:
     drawing, tables = sampler.drawing, sampler.tables
     walker, projector, sums = drawing.walker, drawing.projector, drawing.sums
@@ -114,7 +114,7 @@ def rule_estimate(sampler: RuleSampler, run: Run, turn: Turn, truth: Truth, out:
     return steps
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def group_estimate(sampler: GroupSampler, run: Run, turn: Turn, truth: Truth, out: Floats) -> int:
     drawing, how, steps = sampler.drawing, sampler.how, 0
     if not act(drawing.actor, run.theta):
@@ -138,7 +138,7 @@ def group_estimate(sampler: GroupSampler, run: Run, turn: Turn, truth: Truth, ou
     return steps
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def draw(
     drawing: Drawing, key: uint64, first: int, count: int, group: int
 ) -> tuple[Episodes, Integers]:
@@ -150,7 +150,7 @@ def draw(
     return unpack(drawing.walker, trail, key, first, np.int64(0), block), trail.lengths[:count]
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def total_steps(trail: Trail, limit: int) -> int:
     total = 0
     for length in trail.lengths:
@@ -160,7 +160,7 @@ def total_steps(trail: Trail, limit: int) -> int:
     return total
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _fill_tables(sampler: RuleSampler, truth: Truth) -> None:
     model, payoffs, behaviour = sampler.model, sampler.payoffs, sampler.behaviour
     reward, pi = model.reward.reshape(model.reward.size), sampler.drawing.actor.by_state
@@ -176,7 +176,7 @@ def _fill_tables(sampler: RuleSampler, truth: Truth) -> None:
             sampler.ratios[t, pair] = own[pair] / drawn[pair] if drawn[pair] else 0.0
 
 
-@kernel(_nrt=True)
+@inner_kernel(allocates=True)
 def _start_in_the_long_run(starts: Integers, visits: Floats, walker: Walker) -> float:
     """Begin paths in the limiting distribution, and return its mass. The rest has ended."""
     mass, bounds, total = np.empty(len(starts)), np.zeros(2, np.int64), 0.0
@@ -190,7 +190,7 @@ def _start_in_the_long_run(starts: Integers, visits: Floats, walker: Walker) -> 
     return total
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _finish(drawing: Drawing, scale: float, out: Floats) -> None:
     """Project the credit, and clear it for the next batch."""
     credit, pi = drawing.sums.total, drawing.actor.probabilities.reshape(drawing.worth.size)
@@ -200,7 +200,7 @@ def _finish(drawing: Drawing, scale: float, out: Floats) -> None:
     pull_back(drawing.actor, drawing.worth, out)
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _finish_by_state(drawing: Drawing, payoffs: Floats, scale: float, out: Floats) -> None:
     visits, observation, worth = drawing.sums.total, drawing.actor.form.observation, drawing.worth
     flat, n_actions = worth.reshape(worth.size), worth.shape[2]

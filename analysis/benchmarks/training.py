@@ -1,0 +1,54 @@
+"""`train`, set-up included, against REINFORCE with every seed in one JAX program."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import tabpg
+from analysis.benchmarks._sampling_peers import jax_episodes, jax_score_sum
+from analysis.benchmarks._timing import Row, best_time
+from analysis.benchmarks._workloads import Workload, garnet
+
+GAMMA, HORIZON, BATCH, RATE = 0.99, 50, 16, 0.01
+
+
+def rows(quick: bool) -> Iterator[Row]:
+    updates, seeds = (20, 32) if quick else (200, 128)
+    work = garnet(16)
+    mdp, policy = work.model(gamma=GAMMA, horizon=HORIZON), tabpg.Softmax(work.theta)
+    train = partial(tabpg.train, mdp, policy, "reinforce", updates, BATCH, RATE, seeds=seeds)
+    ours = train(record_every=updates).J[:, -1]
+
+    times = []
+    for together in (seeds,) if quick else (seeds, seeds // 4):
+        peer = jax_train(work, updates, seeds, together)
+        theirs = tabpg.landscape(mdp, policy, peer()).J
+        distance = abs(ours.mean() - theirs.mean()) / np.sqrt((ours.var() + theirs.var()) / seeds)
+        assert distance < 4, f"JAX ends {distance:.1f} standard errors from tabpg"
+        times.append(best_time(peer))
+
+    millions = updates * seeds * BATCH * HORIZON / 1e6
+    for label, every, target in ("only the end", updates, 5), ("every update", 1, 2):
+        seconds = best_time(partial(train, record_every=every))
+        pace = f"{millions / seconds:.0f} million steps/s"
+        yield Row(f"train, exact J at {label}", seconds, "JAX, with no J", min(times), target, pace)
+    two, one = (best_time(partial(train, record_every=updates, threads=count)) for count in (2, 1))
+    yield Row("train on two threads", two, "one thread", one, 1.8)
+
+
+def jax_train(work: Workload, updates: int, seeds: int, together: int) -> Callable:
+    """Each seed's last theta. Seeds are vectorised `together` at a time, which may suit a cache."""
+    episodes = jax_episodes(work, GAMMA, HORIZON)
+
+    def update(theta, key):
+        pi = jax.nn.softmax(theta)
+        return theta + RATE / BATCH * jax_score_sum(pi, *episodes(pi, key, BATCH)), None
+
+    def one_seed(key):
+        return jax.lax.scan(update, jnp.asarray(work.theta), jax.random.split(key, updates))[0]
+
+    run = jax.jit(lambda keys: jax.lax.map(one_seed, keys, batch_size=together))
+    return lambda: np.asarray(run(jax.random.split(jax.random.key(0), seeds)))
