@@ -53,7 +53,7 @@ def policy(ax: Axes, result: Exact, t: int = 0) -> None:
     mean = -feedback[0, 0] * x - feedback[0, 1]
     ax.plot(x, mean, **style.line(0), label="mean action")
     if std[0]:
-        band = {"color": style.colour(0), "alpha": 0.18, "linewidth": 0}
+        band: style.Look = {"color": style.colour(0), "alpha": 0.18, "linewidth": 0}
         ax.fill_between(x, mean - std[0], mean + std[0], **band, label="± 1 standard deviation")
     style.label(ax, title, "state x", "action u", lq)
     style.legend(ax)

@@ -23,8 +23,6 @@ from tabpg.report.wording import target_word
 
 MOST_NAMED, MOST_DRAWN = 8, 5000
 REPEATS = 40
-# Beyond this many markers, a vector file holds them as a picture.
-MOST_VECTOR_POINTS = 2000
 
 
 class Series(NamedTuple):
@@ -75,7 +73,7 @@ def _by_parameter(
     size, gap = setting.policy.size, 0.8 / len(series)
     for index, (name, truth, mean, reach) in enumerate(series):
         y = np.arange(size) + gap * (index - (len(series) - 1) / 2)
-        key = None if index else f"true {target}"
+        key = "" if index else f"true {target}"
         ax.vlines(truth.ravel(), y - gap / 2, y + gap / 2, color=style.INK, label=key, zorder=3)
         if reach is not None:
             ax.hlines(y, (mean - reach).ravel(), (mean + reach).ravel(), color=style.colour(index))
@@ -85,12 +83,16 @@ def _by_parameter(
 
 
 def _on_the_diagonal(ax: Axes, series: Sequence[Series], shown: list[int], target: str) -> None:
-    crowded = len(shown) * len(series) > MOST_VECTOR_POINTS
+    crowded = len(shown) * len(series) > style.MOST_VECTOR_POINTS
     errors = [norm(each.mean - each.target) for each in series]
     # The noisiest go at the back, where they hide nothing.
     depths = 2 - np.argsort(np.argsort(errors)) / (2 * len(series))
     for index, (name, truth, mean, _) in enumerate(series):
-        look = style.points(index) | {"markersize": 3 if crowded else 4.5, "mew": 0, "alpha": 0.75}
+        look: style.Look = style.points(index) | {
+            "markersize": 3 if crowded else 4.5,
+            "mew": 0,
+            "alpha": 0.75,
+        }
         look |= {"rasterized": crowded, "zorder": depths[index]}
         ax.plot(truth.flat[shown], mean.flat[shown], **look, label=name)
     ends = [min(each.target.min() for each in series), max(each.target.max() for each in series)]

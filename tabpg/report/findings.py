@@ -14,7 +14,7 @@ from tabpg.estimators.figures import norm
 from tabpg.estimators.likelihood import GPOMDP, LikelihoodRatio, Reinforce
 from tabpg.estimators.setting import Setting
 from tabpg.models.mdp import MDP
-from tabpg.report.overview_plots import has_yardstick, total_variance
+from tabpg.report.overview_plots import bias_share, has_yardstick, total_variance
 from tabpg.report.wording import amount, listed
 from tabpg.sampling.estimates import sample
 from tabpg.studies.assessment import Assessment
@@ -45,14 +45,18 @@ def about_the_estimators(comparison: Comparison) -> Iterator[str]:
     rows = comparison.estimators
     yield from _by_cost(rows) if has_yardstick(rows) else _by_variance(rows)
     biased = [row for row in rows if row.verdict == "biased"]
-    for row in biased:
-        share = row.error if row.moments is None else row.relative_bias
-        size = "" if share is None else f", by {percent(share)} of its target's norm"
-        yield f"{row.name} is biased{size}{' in this sample' * (row.moments is None)}."
+    if biased:
+        names = listed([row.name + _size_of_bias(row) for row in biased], "and")
+        yield f"{names} {'are' if len(biased) > 1 else 'is'} biased."
     if all(row.moments is not None and row.verdict == "unbiased" for row in rows):
         yield f"{'Every estimator here' if len(rows) > 1 else rows[0].name} is exactly unbiased."
     elif not biased:
         yield "No bias was found, but a small one could hide in the samples."
+
+
+def _size_of_bias(row: Assessment) -> str:
+    share = bias_share(row)
+    return "" if share is None else f" (by {percent(share)}{', sampled' * (row.moments is None)})"
 
 
 def _by_cost(rows: Sequence[Assessment]) -> Iterator[str]:
@@ -61,17 +65,17 @@ def _by_cost(rows: Sequence[Assessment]) -> Iterator[str]:
         yield "No estimator here reaches a 10% error, however large its sample."
         return
     best = [row for row in able if _cost(row) <= (1 + TIE) * _cost(able[0])]
-    sentence = f"a 10% error takes about {_steps(able[0])}"
+    sentence = f"a 10% error takes about {_steps(able[0], 'environment step')}"
     if able[-1] not in best:
-        sentence += f", where {able[-1].name} takes {_steps(able[-1])}"
+        sentence += f", against {_steps(able[-1])} for {able[-1].name}"
     names = listed([row.name for row in best], "or")
     yield f"Use {names}: {sentence}." if len(rows) > 1 else f"With {names}, {sentence}."
     if all(_is_given_the_truth(row.sample.estimator) for row in best):
-        sentence = "That rests on exact knowledge of the model, which a learner would lack."
+        sentence = "That figure relies on exact knowledge of the model, which a learner lacks."
         for row in able:
             estimator = row.sample.estimator
             if isinstance(estimator, LikelihoodRatio) and not _is_given_the_truth(estimator):
-                sentence += f" Without it, {row.name} takes {_steps(row)}."
+                sentence += f" The best that needs none is {row.name}, at {_steps(row)}."
                 break
         yield sentence
 
@@ -91,9 +95,9 @@ def _cost(row: Assessment) -> float:
     return row.steps_needed
 
 
-def _steps(row: Assessment) -> str:
+def _steps(row: Assessment, unit: str = "step") -> str:
     count = math.ceil(row.steps_needed)
-    return f"{amount(count)} environment step{'s' * (count != 1)}"
+    return f"{amount(count)} {unit}{'s' * (count != 1)}"
 
 
 def _is_given_the_truth(estimator: Estimator) -> bool:
@@ -144,7 +148,7 @@ def compare_baselines(setting: Setting[Any, Any], seed: int, threads: int | None
     if not isinstance(mdp, MDP):
         steps = sample(mdp, setting.policy, family(), 1, seed, threads).steps
         n = max(int(rounded(SAMPLED_STEPS / steps, 1) or 0), 32)
-        drawn = {
+        drawn: dict[str, Any] = {
             key: sample(mdp, setting.policy, family(baseline=key), n, seed, threads).variance
             for key in ("none", "value")
         }

@@ -8,7 +8,6 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
-from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter
 
 from tabpg.arrays import Floats, floats, whole
@@ -47,9 +46,13 @@ def around(
     thetas[:, pair] = np.reshape(mesh, (len(pair), -1)).T
     found = landscape(setting.mdp, policy.source, thetas.reshape(-1, *policy.shape))
     place = here[pair] if len(pair) == 2 else (here[pair[0]], setting.truth.J)
-    look = {"marker": "*", "markersize": 13, "markeredgecolor": "white", "markeredgewidth": 0.6}
-    ax.add_line(Line2D(*np.reshape(place, (2, 1)), **style.points(2) | look, zorder=6))
-    ax.lines[-1].set_label("the policy")
+    look: style.Look = {
+        "marker": "*",
+        "markersize": 13,
+        "markeredgecolor": "white",
+        "markeredgewidth": 0.6,
+    }
+    ax.plot(*place, **look, color=style.colour(2), linestyle="none", zorder=6, label="the policy")
     _draw(ax, found, pair, setting, estimator, batch)
 
 
@@ -172,12 +175,13 @@ def _setting_of(found: Landscape, policy: Any) -> Setting[Any, Any]:
 
 
 def _steepest(setting: Setting[Any, Any]) -> list[int]:
-    """The two largest entries of the gradient, from different rows, as a row's logits trade off."""
+    """The two largest entries of the gradient, but not two logits that only trade off."""
     gradient = setting.truth.gradient
     order = np.argsort(-abs(gradient).ravel(), kind="stable")
     rows = order // (gradient.shape[-1] if gradient.ndim > 1 else 1)
-    others = order[rows != rows[0]] if np.ptp(rows) else order[1:]
-    return sorted([int(order[0]), *others[:1].tolist()])
+    mirrored = np.isclose(gradient.flat[order], -gradient.flat[order[0]], rtol=1e-9, atol=0)
+    others = [*order[(rows != rows[0]) & ~mirrored][:1], *order[1:2]]
+    return sorted(map(int, [order[0], *others[:1]]))
 
 
 def _default_limits(setting: Setting[Any, Any], pair: Sequence[int]) -> Floats:

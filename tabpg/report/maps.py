@@ -1,7 +1,6 @@
 """Values, policies and gradients on the map of a grid."""
 
 from collections import Counter
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -40,7 +39,7 @@ def paint(ax: Axes, mdp: MDP, values: Floats, title: str, what: str) -> None:
     table = np.ma.masked_all(_shape(layout))
     table.data[:] = 0
     table[tuple(np.transpose(layout.cells))] = values
-    image = ax.imshow(table, cmap=style.SEQUENTIAL, interpolation="nearest")
+    image = ax.imshow(table, cmap=style.SEQUENTIAL, interpolation="nearest", aspect=ax.get_aspect())
     style.colour_bar(ax, image, what)
     tables.write_values(ax, image, table, style.inches_across(ax) / max(table.shape))
     _symbols(ax, layout, image, values)
@@ -55,8 +54,13 @@ def arrows(ax: Axes, mdp: MDP, probabilities: Floats, title: str) -> None:
     chance, moving = probabilities[state, action], (down != 0) | (right != 0)
     length = 0.46 * chance / chance.max()
     parts = (column, row, length * right, length * down)
-    look: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "scale": 1, "units": "xy"}
-    look |= {"width": 0.04, "headwidth": 4, "headlength": 4, "headaxislength": 3.6}
+    look: style.Look = {"angles": "xy", "scale_units": "xy", "scale": 1, "units": "x"}
+    look |= {
+        "width": 0.04 * min(float(ax.get_aspect()), 1),
+        "headwidth": 4,
+        "headlength": 4,
+        "headaxislength": 3.6,
+    }
     ax.quiver(*(part[moving] for part in parts), color=style.colour(0), zorder=3, **look)
     area = (length[~moving] * 130 / max(_shape(layout))) ** 2
     ax.scatter(column[~moving], row[~moving], area, color=style.colour(1), zorder=4)
@@ -105,14 +109,18 @@ def _board(ax: Axes, mdp: MDP, title: str) -> Layout:
     walls[tuple(np.transpose(layout.cells))] = 0
     ax.imshow(walls, cmap=ListedColormap(["white", WALL]), vmin=0, vmax=1, interpolation="nearest")
     if max(height, width) <= MOST_ARROWS:
-        look: dict[str, Any] = {"color": WALL, "linewidth": 0.6, "zorder": 2, "clip_on": False}
+        look: style.Look = {"color": WALL, "linewidth": 0.6, "zorder": 2, "clip_on": False}
         ax.hlines(np.arange(height + 1) - 0.5, -0.5, width - 0.5, **look)
         ax.vlines(np.arange(width + 1) - 0.5, -0.5, height - 0.5, **look)
     ax.set(xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5))
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-    across = style.inches_across(ax) - 0.9
-    style.resize(ax, height=1.2 + min(max(across * height / width, 1.2), 1.2 * across))
+    # Cells are square, unless that would make a sliver of the map.
+    proportion = min(max(height / width, 0.25), 2.0)
+    ax.set_aspect(proportion * width / height)
+    style.resize(ax, height=1.2 + (style.inches_across(ax) - 0.9) * min(proportion, 1.2))
+    if isinstance(ax.figure, style.Sheet):  # The plain layout misjudges axes of a fixed shape.
+        ax.figure.set_layout_engine("compressed")
     style.label(ax, title, "column", "row", mdp, grid=None)
     ax.spines[:].set_visible(False)
     return layout
@@ -133,9 +141,20 @@ def _symbols(
                 if image is None or values is None
                 else tables.ink_on(image, values[state])
             )
-            look = {"color": ink, "fontsize": min(30 / side + 4, style.SMALL), "weight": "bold"}
-            corner = column - 0.45, row - 0.44
-            ax.text(*corner, plain(symbol), va="top", zorder=5, **look, **style.LITERAL)
+            look: style.Look = {
+                "color": ink,
+                "fontsize": min(30 / side + 4, style.SMALL),
+                "weight": "bold",
+            }
+            ax.text(
+                column - 0.45,
+                row - 0.44,
+                plain(symbol),
+                va="top",
+                zorder=5,
+                **look,
+                **style.LITERAL,
+            )
 
 
 def _shape(layout: Layout) -> tuple[int, int]:

@@ -23,9 +23,9 @@ def overview(ax: Axes, rows: Rows, batch: int | None = None, repeats: int | None
     """`spread` on the left and `cost` on the right, in the space that `ax` had."""
     style.resize(ax, width=10.0)
     if spec := ax.get_subplotspec():
-        left, right = spec.subgridspec(1, 2, width_ratios=(3, 2), wspace=0.04)
-        ax.set_subplotspec(left)
-        beside = ax.figure.add_subplot(right)
+        halves = spec.subgridspec(1, 2, width_ratios=(3, 2), wspace=0.04)
+        ax.set_subplotspec(halves[0])
+        beside = ax.figure.add_subplot(halves[1])
     else:
         x, y, width, height = ax.get_position().bounds
         ax.set_position((x, y, 0.56 * width, height))
@@ -69,6 +69,8 @@ def spread(ax: Axes, rows: Rows, batch: int | None = None, repeats: int | None =
     else:
         along = f"error in {style.shortened(setting.policy.parameter_name(noisiest))}"
     title = f"Each dot is {batch_phrase(batch)}"
+    if max(-left, right) > 1e5:  # Matplotlib's own multiplier would run into the label.
+        ax.xaxis.set_major_formatter("{x:.3g}")
     style.label(ax, title, along, "estimator", setting.mdp, grid="x")
 
 
@@ -102,6 +104,11 @@ def has_yardstick(rows: Rows) -> bool:
     return all(row.error is not None for row in rows)
 
 
+def bias_share(row: Assessment) -> float | None:
+    """Exact where that is known, and otherwise the sample's error."""
+    return row.error if row.moments is None else row.relative_bias
+
+
 def total_variance(row: Assessment) -> float:
     """Exact where that is known."""
     return row.total_variance if row.exact_total_variance is None else row.exact_total_variance
@@ -122,7 +129,7 @@ def _cost_title(rows: Rows) -> str:
 
 def _caveat(row: Assessment) -> str:
     if row.verdict == "biased":
-        share = row.error if row.moments is None else row.relative_bias
+        share = bias_share(row)
         return "biased" if share is None else f"{percent(share)} bias"
     if row.exact_variance is None:
         return "sampled"

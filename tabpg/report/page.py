@@ -40,12 +40,17 @@ _COMPARISON_CAPTIONS = {
     "spread": "Fresh samples. The tighter the cloud around the line, the better the estimator.",
     "cost": "The environment steps after which the root mean squared error is 10% of the truth.",
     "estimates": "The mean of each sample in the table, parameter by parameter.",
-    "error": "Noise falls as 1/√n. A line that levels off shows bias, which more data can't remove.",
+    "error": "Noise falls as 1/√n. A line that levels off shows bias, which no sample removes.",
     "bias-variance": "The lower left is best.",
     "sources": "Which random draws the variance comes from.",
     "landscape": "J over two parameters, with any others held still. Where the two arrows part, "
     "the estimator is biased.",
 }
+_OPTIMUM_CAPTIONS = {
+    "value": "The most that can be earned from each state.",
+    "policy": "A policy that earns it. Others may do as well.",
+}
+_MOST_PICTURES = len(_SOLUTION_CAPTIONS) + len(_OPTIMUM_CAPTIONS) + len(_COMPARISON_CAPTIONS)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,10 +90,10 @@ def write_report(
     page = _Page(tell)
     page.begin("The model", mdp.summary())
     solution = comparison = None
-    with page.optional("the exact solution, and all that rests on it", *_UNAVAILABLE):
+    with page.optional("the exact solution, and all that rests on it", _UNAVAILABLE):
         solution = setting.truth
     if solution is not None:
-        with page.optional("the comparison", *_UNAVAILABLE):
+        with page.optional("the comparison", _UNAVAILABLE):
             comparison = compare(
                 *(mdp, policy, estimators, n, seed, threads),
                 progress=lambda label, share: tell(label, share / 2),
@@ -125,15 +130,15 @@ class _Page:
         self.sections.append(_Section(heading, table, []))
 
     @contextmanager
-    def optional(self, part: str, *reasons: type[TabpgError]) -> Iterator[None]:
+    def optional(self, part: str, reasons: Any = TabpgError) -> Iterator[None]:
         try:
             yield
-        except reasons or TabpgError as reason:
+        except reasons as reason:
             self.left_out[part] = str(reason)
 
     def draw(self, result: Any, kind: str, caption: str, **options: Any) -> None:
         drawn = sum(len(section.pictures) for section in self.sections)
-        self.tell("drawing", 0.5 + drawn / (2 * len(_SOLUTION_CAPTIONS | _COMPARISON_CAPTIONS) + 4))
+        self.tell("drawing", 0.5 + 0.5 * drawn / _MOST_PICTURES)
         with self.optional(f"the {kind} plot"):
             ax = plot(result, style.new_axes(*PICTURE_SIZE), kind=kind, **options)
             file = io.BytesIO()
@@ -165,8 +170,8 @@ def _add_solution(page: _Page, solution: Any) -> None:
     with page.optional("the best policy"):
         optimum = optimal(solution.mdp)
         page.begin("The best policy", optimum.summary())
-        page.draw(optimum, "value", "The most that can be earned from each state.")
-        page.draw(optimum, "policy", "A policy that earns it. Others may do as well.")
+        for kind, caption in _OPTIMUM_CAPTIONS.items():
+            page.draw(optimum, kind, caption)
     page.findings.append(findings.about_the_policy(solution, optimum))
 
 

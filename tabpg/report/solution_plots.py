@@ -12,7 +12,7 @@ from tabpg.exact.solution import Solution, largest
 from tabpg.report import maps, style, tables
 
 Exact = Solution | Optimum
-MOST_ACTIONS = 20
+MOST_NAMED, MOST_ACTIONS = 24, 20
 
 
 def value(ax: Axes, result: Exact, t: int = 0, top: int | None = None) -> None:
@@ -87,17 +87,24 @@ def _per_state(
     mdp = result.mdp
     if top is None and maps.has_map(mdp):
         maps.paint(ax, mdp, values, title, what)
-        return
-    states, which = _chosen_states(result, top)
-    tables.bars(ax, list(map(mdp.state_name, states)), values[states])
-    style.label(ax, title, what, f"state{which}", mdp, grid="x")
+    elif top is None and mdp.n_states > MOST_NAMED:
+        crowded = mdp.n_states > style.MOST_VECTOR_POINTS
+        ax.plot(values, **style.points(0), markersize=1 if crowded else 3, rasterized=crowded)
+        missing = np.count_nonzero(~np.isfinite(values))
+        x = "index of the state" + f" ({missing:,} have no finite {what})" * bool(missing)
+        style.label(ax, title, x, what, mdp)
+    else:
+        states, which = _chosen_states(result, top)
+        tables.bars(ax, list(map(mdp.state_name, states)), values[states])
+        style.label(ax, title, what, f"state{which}", mdp, grid="x")
 
 
 def _chosen_states(result: Exact, top: int | None) -> tuple[list[int], str]:
     """The states to name, and some words on how they were chosen."""
-    mdp, top = result.mdp, tables.TOP if top is None else whole(top, "top")
-    if mdp.n_states <= top:
+    mdp, top = result.mdp, None if top is None else whole(top, "top")
+    if mdp.n_states <= (top or MOST_NAMED):
         return list(range(mdp.n_states)), ""
+    top = top or tables.TOP
     if isinstance(result, Optimum):
         return largest(mdp.start - mdp.ends, top), f" ({top} of {mdp.n_states:,}, starts first)"
     return largest(result.rho, top), f" ({top} most visited of {mdp.n_states:,})"

@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import AutoLocator, LogLocator, SymmetricalLogLocator
 from matplotlib.transforms import Transform, offset_copy
 
 from tabpg.display import plain
@@ -21,11 +22,15 @@ INK, MUTED, FAINT = "#1a1a1a", "#555555", "#e6e6e6"
 SEQUENTIAL, DIVERGING = "viridis", "RdBu"
 SMALL, NORMAL, LARGE = 9, 10, 11
 WIDTH, HEIGHT = 6.0, 4.2
-LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+MOST_VECTOR_POINTS = 2000
+"""Beyond this many markers, a vector file should hold them as a picture."""
+Look = dict[str, Any]
+"""Keywords for Matplotlib."""
+LITERAL: Look = {"parse_math": False, "usetex": False}
 """Keywords under which Matplotlib draws text as it was typed."""
 
 _LONGEST_NAME = 44
-_CHARACTER_WIDTH = 0.56 / 72  # In inches, per point of font size.
+_CHARACTER_WIDTH = 0.57 / 72  # In inches, per point of font size.
 _SUBPLOT_SHARE = 0.775  # Of a figure's width, before any layout.
 _UNLABELLED = re.compile(r"_(child|container)\d+|_nolegend_|")
 
@@ -49,12 +54,12 @@ def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-def points(index: int) -> dict[str, Any]:
+def points(index: int) -> Look:
     """Keywords of `ax.plot` for the markers of a series, with no line."""
     return line(index) | {"linestyle": "none", "marker": MARKERS[index % len(MARKERS)]}
 
 
-def line(index: int) -> dict[str, Any]:
+def line(index: int) -> Look:
     """Keywords of `ax.plot` for the line of a series. It differs from others even in grey."""
     return {"color": colour(index), "linestyle": DASHES[index % len(DASHES)], "linewidth": 1.6}
 
@@ -71,6 +76,12 @@ def label(ax: Axes, title: str, x: str, y: str, model: Any = None, grid: Any = "
     ax.spines[["top", "right"]].set_visible(False)
     ax.spines[:].set_color(MUTED)
     ax.set_axisbelow(True)
+    # Matplotlib spaces ticks for short numbers, and before a layout has narrowed the axes.
+    count, locator = max(int(inches_across(ax) / 0.8), 3), ax.xaxis.get_major_locator()
+    if isinstance(locator, AutoLocator):
+        locator.set_params(nbins=count)
+    elif isinstance(locator, LogLocator | SymmetricalLogLocator):
+        locator.set_params(numticks=2 * count)
     if grid:
         ax.grid(True, axis=grid, color=FAINT, linewidth=0.7)
 
@@ -103,7 +114,7 @@ def legend(ax: Axes, extra: Sequence[Artist] = ()) -> None:
         return
     names = [shortened(handle.get_label(), 2 * _LONGEST_NAME) for handle in handles]
     # A key that is wider than its axes and their margins would squeeze them.
-    room = _characters(ax, SMALL) + (10 if ax.child_axes else -2)
+    room = _characters(ax, SMALL) + (12 if ax.child_axes else 1)
     columns = max(
         (count for count in (2, 3, 4) if _key_width(names, count) <= room and count <= len(names)),
         default=1,
@@ -131,7 +142,7 @@ def legend(ax: Axes, extra: Sequence[Artist] = ()) -> None:
 
 def remark(ax: Axes, text: str, at: tuple[float, float], **keywords: Any) -> None:
     """Small text just to the right of a point."""
-    defaults = {"xytext": (7, 0), "va": "center", "color": INK, "fontsize": SMALL} | LITERAL
+    defaults: Look = {"xytext": (7, 0), "va": "center", "color": INK, "fontsize": SMALL} | LITERAL
     ax.annotate(plain(text), at, textcoords="offset points", **(defaults | keywords))
 
 
@@ -176,7 +187,7 @@ def _width_of_names(ax: Axes) -> float:
 
 def _characters(ax: Axes, size: float) -> int:
     """About how many characters fit in a line that is centred on the axes."""
-    return max(int((inches_across(ax) + 0.2) / (size * _CHARACTER_WIDTH)), 30)
+    return max(int(inches_across(ax) / (size * _CHARACTER_WIDTH)), 30)
 
 
 def _wrapped(ax: Axes, text: str, size: float) -> str:

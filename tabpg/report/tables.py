@@ -20,13 +20,17 @@ def bars(ax: Axes, names: Sequence[str], values: Floats) -> None:
     ax.barh(range(len(names)), finite, 0.66, color=style.colour(0))
     ax.axvline(0, color=style.INK, linewidth=0.9)
     for index, (value, end) in enumerate(zip(values, finite, strict=True)):
-        side: dict[str, Any] = {"xytext": (-4, 0), "ha": "right"} if end < 0 else {"xytext": (4, 0)}
+        side: style.Look = {"xytext": (-4, 0), "ha": "right"} if end < 0 else {"xytext": (4, 0)}
         style.remark(ax, number(value), (end, index), **side)
     low, high = min(finite.min(), 0.0), max(finite.max(), 0.0)
-    room = 0.3 * (high - low) or 1.0
-    ax.set_xlim(low - room * (low < 0), high + room * (finite.max() >= 0))
-    ax.locator_params(axis="x", nbins=5)
     style.name_rows(ax, names, 0.25)
+    # The share of the width that a number needs beyond the end of its bar.
+    share = min(
+        (0.085 * max(len(number(x)) for x in values) + 0.15) / style.inches_across(ax), 0.35
+    )
+    left, right = low < 0, finite.max() >= 0
+    room = (high - low) * share / (1 - share * (int(left) + int(right))) or 1.0
+    ax.set_xlim(low - room * left, high + room * right)
 
 
 def gradient_bars(ax: Axes, solution: Any, top: int = TOP) -> None:
@@ -34,7 +38,7 @@ def gradient_bars(ax: Axes, solution: Any, top: int = TOP) -> None:
     gradient = solution.gradient.ravel()
     shown = largest(abs(gradient), whole(top, "top"))
     bars(ax, [solution.policy.parameter_name(index) for index in shown], gradient[shown])
-    some = f": the {len(shown)} largest of {gradient.size:,} entries" * (len(shown) < gradient.size)
+    some = f" ({len(shown)} largest of {gradient.size:,})" * (len(shown) < gradient.size)
     style.label(ax, f"The true gradient{some}", "∂J/∂θ", "parameter", solution.mdp, grid="x")
 
 
@@ -48,7 +52,9 @@ def cells(
     style.name_rows(ax, rows, 0.27)
     short = [style.shortened(name, 24) for name in columns]
     upright = 0.075 * len(short) * (max(map(len, short)) + 1) <= style.inches_across(ax) - 0.9
-    slant = {} if upright else {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    slant: style.Look = (
+        {} if upright else {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    )
     style.name_ticks(ax, "x", short, **slant)
     style.resize(
         ax, height=max(1.7 + 0.27 * len(rows), 2.8) + 0.055 * max(map(len, short)) * (not upright)
@@ -69,7 +75,12 @@ def write_values(ax: Axes, image: AxesImage, table: Floats, cell_inches: float) 
             break
     for row, column in places if size >= SMALLEST_TEXT else ():
         value = table[row, column]
-        look = {"ha": "center", "va": "center", "color": ink_on(image, value), "fontsize": size}
+        look: style.Look = {
+            "ha": "center",
+            "va": "center",
+            "color": ink_on(image, value),
+            "fontsize": size,
+        }
         ax.text(column, row, number(value, digits), **look, in_layout=False)
 
 
@@ -77,7 +88,7 @@ def ink_on(image: AxesImage, value: float) -> str:
     """Black or white, whichever reads on the colour of `value`."""
     if not np.isfinite(value):
         return style.INK
-    red, green, blue, _ = image.cmap(image.norm(value))
+    red, green, blue, _ = image.to_rgba(np.array([value]))[0]
     return style.INK if 0.3 * red + 0.59 * green + 0.11 * blue > 0.5 else "white"
 
 

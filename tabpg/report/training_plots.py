@@ -68,7 +68,7 @@ def _curve(
     low, middle, high = _quantiles(table[:, kept], shares)
     along = training.updates[kept] if x == "updates" else _steps(training, table)[kept]
     index = len(earlier)
-    look = style.points(index) | style.line(index)
+    look: style.Look = style.points(index) | style.line(index)
     (line,) = ax.plot(along, middle, **look, markersize=4, markevery=_marked(len(along), index))
     varied = bool(band and (low != high).any())
     if varied:

@@ -76,7 +76,7 @@ def draw_updates(
     }
     batch = batch or _fitting_batch(list(spreads.values()), cell)
     tips, colour = means * scales[:, None], style.colour(1)
-    look: dict[str, Any] = {"facecolor": (colour, 0.18), "edgecolor": colour, "linewidth": 0.9}
+    look: style.Look = {"facecolor": (colour, 0.18), "edgecolor": colour, "linewidth": 0.9}
     for index, spread in spreads.items():
         variances, axes = np.linalg.eigh(spread / batch)
         width, height = 2 * np.sqrt(np.maximum(variances, 0))
@@ -107,9 +107,9 @@ def _fitting_batch(spreads: Sequence[Floats], cell: Floats) -> int:
 
 
 def _arrows(ax: Axes, places: Floats, vectors: Floats, colour: str, width: float) -> None:
-    look: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "scale": 1, "zorder": 4}
-    head = {"headwidth": 3.4, "headlength": 3.6, "headaxislength": 3.2}
-    ax.quiver(*places.T, *vectors.T, color=colour, width=width, **look, **head)
+    look: style.Look = {"angles": "xy", "scale_units": "xy", "scale": 1, "zorder": 4}
+    look |= {"headwidth": 3.4, "headlength": 3.6, "headaxislength": 3.2}
+    ax.quiver(*places.T, *vectors.T, color=colour, width=width, **look)
 
 
 def _arrow_key(colour: str, name: str, width: float) -> Line2D:

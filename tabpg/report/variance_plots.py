@@ -29,18 +29,22 @@ def bias_variance(ax: Axes, rows: Rows) -> None:
     for index, (row, variance) in enumerate(zip(rows, variances, strict=True)):
         bias = row.mean - row.target if row.bias is None else row.bias * (row.verdict == "biased")
         biases.append(norm(bias) / (norm(row.target) / 100 if relative else 1))
-        look = style.points(index) | {"markersize": 8, "alpha": 0.85, "zorder": 3}
+        look: style.Look = style.points(index) | {"markersize": 8, "alpha": 0.85, "zorder": 3}
         look |= {"markerfacecolor": "none"} if row.bias is None else {}
         ax.plot(variance, biases[-1], **look, label=row.name + _qualifier(row))
-    shown = [variance for variance in variances if 0 < variance < math.inf] or [1.0]
+    # A variance that is all rounding is drawn at 0, and must not stretch the axis.
+    finite = [variance for variance in variances if variance < math.inf]
+    shown = [variance for variance in finite if variance > 1e-20 * max(finite)] or [1.0]
+    zeros = any(variance < min(shown) for variance in finite)
     least, most = min(shown) / 4, max(shown) * 4
-    if 0 in variances:
+    if zeros:
         least = 10.0 ** math.floor(math.log10(least))
         ax.set_xscale("symlog", linthresh=least, linscale=max(math.log10(most / least) / 6, 1))
     else:
         ax.set_xscale("log")
+    ax.tick_params(axis="x", which="minor", labelbottom=False)
     top = 1.15 * max(*biases, 11 * relative) or 1.0
-    ax.set(xlim=(-0.3 * least if 0 in variances else least, most), ylim=(-0.06 * top, top))
+    ax.set(xlim=(-0.3 * least if zeros else least, most), ylim=(-0.06 * top, top))
     target = target_word(row.target_name for row in rows)
     if relative:
         ax.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{share:,g}%"))
@@ -68,10 +72,10 @@ def _reach_of_batches(ax: Axes, size: float, least: float, most: float) -> None:
     angles = np.linspace(0.002, np.pi / 2, 300)
     for power in powers[:: len(powers) // 5 + 1]:
         edge = 10 ** (allowed + power)
-        key = "10% error with n estimates" if power == powers[0] else None
+        key = "10% error with n estimates" if power == powers[0] else ""
         ax.plot(edge * np.sin(angles) ** 2, 10 * np.cos(angles), color="#aaaaaa", lw=0.8, label=key)
         text = f"n = {10**power:,}" if power < 5 else f"n = 1e{power}"
-        look = {"rotation": 90, "ha": "right", "va": "bottom", "color": style.MUTED}
+        look: style.Look = {"rotation": 90, "ha": "right", "va": "bottom", "color": style.MUTED}
         style.remark(ax, text, (0.95 * edge, 1.0), xytext=(-2, 0), **look)
 
 
@@ -80,8 +84,8 @@ def sources(ax: Axes, rows: Rows) -> None:
     splits = [_split(row) for row in rows]
     if not any(splits):
         raise NotExactError(
-            "None of these estimators has an exact split of its variance here. "
-            "Use kind='bias-variance'."
+            "No estimator's variance has an exact split here. That needs a tabular model that is "
+            "not too large, and an estimator such as reinforce or gae."
         )
     _stack(ax, [row.name for row in rows], splits)
     style.heading(ax, "Sources of variance", rows[0].sample.setting.mdp.title)
@@ -104,7 +108,7 @@ def _split(row: Assessment) -> Sources | None:
 
 
 def _stack(ax: Axes, names: Sequence[str], splits: Sequence[Sources | None]) -> None:
-    looks = [
+    looks: list[style.Look] = [
         {"facecolor": style.colour(index), "hatch": hatch, "edgecolor": "white", "linewidth": 0}
         for index, hatch in zip((2, 0, 4), _HATCHES, strict=True)
     ]

@@ -1,0 +1,152 @@
+from functools import cache
+
+import numpy as np
+import pytest
+from matplotlib.patches import Ellipse
+from matplotlib.quiver import Quiver
+from numpy.testing import assert_allclose
+
+import tabpg
+from tabpg.report.style import new_axes
+from tests.report.legibility import drawn_texts, faults
+
+KINDS = [
+    "overview",
+    "spread",
+    "cost",
+    "estimates",
+    "error",
+    "bias-variance",
+    "sources",
+    "landscape",
+]
+DROPPED = "reinforce:discount_states=false"
+# One pull of arms that pay 0 and 1 gives the estimate 0 or (−½, ½), each half of the time.
+BANDIT = tabpg.MDP(np.ones((1, 2, 1)), [[0.0, 1.0]], horizon=1)
+
+
+@cache
+def compared(name, *estimators, n=20_000):
+    model = BANDIT if name == "bandit" else tabpg.load(name)
+    return tabpg.compare(model, None, estimators or None, n=n)
+
+
+def written(ax):
+    return [text.get_text() for text in drawn_texts(ax)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_is_labelled_and_legible(kind):
+    comparison, ax = compared("short-corridor"), new_axes()
+    assert comparison.plot(ax, kind=kind) is ax
+    assert "episodic, gamma = 1" in ax.get_title()
+    assert ax.get_xlabel() and ax.get_ylabel()
+    assert faults(ax) == []
+
+
+@pytest.mark.parametrize("kind", ["overview", "estimates"])
+def test_three_thousand_parameters_are_legible(kind):
+    comparison = compared("taxi", "reinforce", "actor-critic", n=100)
+    assert faults(comparison.plot(new_axes(), kind=kind)) == []
+
+
+def test_spread_shows_real_draws_on_the_scale_of_the_truth():
+    ax = compared("bandit", "reinforce").plot(new_axes(), kind="spread", batch=1, repeats=400)
+    dots = np.array(ax.lines[0].get_xdata())
+    assert set(dots.round(12)) == {0, 2}
+    assert abs(dots.mean() - 1) < 4 / np.sqrt(400)
+
+
+def test_cost_is_the_closed_form_count_and_names_a_bias():
+    ax = compared("bandit", "reinforce").plot(new_axes(), kind="cost")
+    assert ax.lines[0].get_xdata()[0] in (100, 101)  # Variance 1/8, over 1% of a squared norm 1/8.
+    texts = written(compared("dropped-discount", DROPPED).plot(new_axes(), kind="cost"))
+    assert {"never", "70.7% bias"} <= set(texts)
+
+
+def test_error_has_the_exact_line_and_markers_that_scatter_about_it():
+    options = {"kind": "error", "sizes": [4, 16, 64], "repeats": 400}
+    markers, line = compared("bandit", "reinforce").plot(new_axes(), **options).lines
+    assert_allclose(line.get_ydata(), 100 / np.sqrt(line.get_xdata()))
+    ratios = markers.get_ydata() / np.array([50, 25, 12.5])
+    assert 0 < abs(ratios - 1).max() < 4 / np.sqrt(2 * 400)
+
+
+def test_error_levels_off_at_the_bias():
+    comparison = compared("dropped-discount", DROPPED)
+    markers, line = comparison.plot(new_axes(), kind="error", sizes=[1, 10**5], repeats=2).lines
+    bias = 100 * comparison[0].relative_bias
+    assert_allclose([line.get_ydata()[-1], markers.get_ydata()[-1]], bias, rtol=0.03)
+
+
+def test_error_against_steps_stretches_by_the_length_of_an_episode():
+    ax = compared("short-corridor", "gae").plot(new_axes(), kind="error", x="steps", sizes=[10])
+    assert ax.lines[0].get_xdata() == pytest.approx([120], rel=0.03)
+
+
+def test_bias_variance_places_each_estimator_at_its_exact_figures():
+    comparison = compared("dropped-discount", "reinforce", DROPPED)
+    ax = comparison.plot(new_axes(), kind="bias-variance")
+    expected = [[row.exact_total_variance, 100 * row.relative_bias] for row in comparison]
+    assert_allclose([line.get_xydata()[0] for line in ax.lines[:2]], expected)
+
+
+def test_sources_are_shares_of_the_whole():
+    moments = tabpg.moments(tabpg.load("forest").replace(start=[0.5, 0.5, 0]))
+    parts = [getattr(moments.sources, key).sum() for key in ("start", "actions", "transitions")]
+    for ax in (moments.plot(new_axes(), kind="sources"), moments.sources.plot(new_axes())):
+        assert_allclose([bar.get_width() for bar in ax.patches], parts / moments.variance.sum())
+
+
+def test_the_landscape_draws_both_fields_and_the_covariance_to_one_scale():
+    mdp = tabpg.load("dropped-discount")
+    ax = tabpg.moments(mdp, None, DROPPED).plot(new_axes(), kind="landscape", batch=25)
+    expected, true = (each for each in ax.collections if isinstance(each, Quiver))
+    ellipses = [each for each in ax.patches if isinstance(each, Ellipse)]
+    assert len(ellipses) == true.N == 49
+    for at in (0, 10, 33):
+        moments = tabpg.moments(mdp, tabpg.Gibbs(mdp.features, true.XY[at]), DROPPED)
+        scale, ellipse = true.V[at] / moments.target[1], ellipses[at]
+        assert_allclose([true.U[at], true.V[at]], scale * moments.target)
+        assert_allclose([expected.U[at], expected.V[at]], scale * moments.mean)
+        assert_allclose(ellipse.center, true.XY[at] + scale * moments.mean)
+        shape = ellipse.get_patch_transform().get_matrix()[:2, :2]
+        assert_allclose(shape @ shape.T, scale**2 * moments.covariance / 25, atol=1e-12)
+
+
+def test_sampled_figures_say_that_they_are_sampled(monkeypatch):
+    def refuse(self, setting):
+        raise tabpg.TooLargeError("Too large.")
+
+    monkeypatch.setattr(tabpg.Reinforce, "moments", refuse)
+    comparison = tabpg.compare(BANDIT, None, "reinforce", n=1000)
+    for kind in ("cost", "error", "bias-variance", "landscape"):
+        assert any("sample" in text for text in written(comparison.plot(new_axes(), kind=kind)))
+    with pytest.raises(tabpg.EstimatorError, match="exact split"):
+        comparison.plot(new_axes(), kind="sources")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_gradient_of_zero_can_be_drawn(kind):
+    level = tabpg.MDP(np.ones((1, 2, 1)), [[1.0, 1.0]], horizon=1)
+    ax = tabpg.compare(level, None, ["reinforce", "all-actions"], n=200).plot(new_axes(), kind=kind)
+    assert faults(ax) == []
+    assert not any("nan" in text or "10% error" in text for text in written(ax))
+
+
+def test_single_results_draw_as_a_comparison_does():
+    row = compared("bandit", "reinforce")[0]
+    for result in (row, row.sample, row.moments):
+        assert_allclose(result.plot(new_axes()).lines[0].get_xdata(), [-0.25, 0.25], atol=0.01)
+        assert len(result.plot(new_axes(), kind="error", sizes=[10], repeats=2).lines) == 2
+    with pytest.raises(tabpg.TabpgError, match="variance=True"):
+        tabpg.sample(BANDIT, n=10, variance=False).plot(new_axes())
+
+
+def test_the_best_lambda_is_marked_on_its_curve():
+    best = tabpg.best_lambda(tabpg.load("short-corridor"), None, [-10, -9, -3, 0], batch=100)
+    ax = best.plot(new_axes())
+    total, bias, variance, mark = ax.lines
+    assert_allclose(total.get_ydata(), bias.get_ydata() + variance.get_ydata())
+    assert mark.get_xdata()[0] == total.get_xdata()[np.argmin(total.get_ydata())]
+    assert faults(ax) == []
