@@ -1,0 +1,53 @@
+"""An iterated solve never claims more accuracy than it has."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose
+
+from tabpg.exact import krylov
+from tabpg.exact.chain import Chain
+from tabpg.exact.linear import System
+
+SIZE = 600
+
+
+def mixing_chain(exits):
+    """Two halves that never meet, each with random links, which no elimination suits."""
+    rng, states = np.random.default_rng(0), np.arange(SIZE)[:, None]
+    matrix, half = np.zeros((SIZE, SIZE)), SIZE // 2
+    targets = rng.integers(half, size=(SIZE, 4)) + states // half * half
+    np.add.at(matrix, (states, targets), (1 - exits[:, None]) / 4)
+    return Chain(sp.csr_array(matrix), exits), np.eye(SIZE) - matrix
+
+
+@pytest.mark.parametrize("scales", [[1e9], [1e-9], [1, 1e-9], [1e-9, 1]], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_bound_covers_every_column_at_any_scale(scales, transposed, monkeypatch):
+    monkeypatch.setattr(krylov, "AIM", 1e-3)
+    monkeypatch.setattr(krylov, "ACCEPTED", 1e-2)
+    chain, matrix = mixing_chain(np.full(SIZE, 0.01))
+    system, right = System(chain, 1.0), np.random.default_rng(1).random((SIZE, 1)) * scales
+    if transposed:
+        missed = abs(system.solve_transposed(right) - np.linalg.solve(matrix.T, right)).sum(axis=0)
+    else:
+        missed = abs(system.solve(right) - np.linalg.solve(matrix, right))
+    bound = system.visit_error if transposed else system.value_error
+    assert 1e-9 * max(scales) < missed.max() <= bound < 1e3 * max(scales)
+
+
+def test_the_longest_time_is_that_of_the_slowest_state():
+    states = np.arange(SIZE)
+    chain, matrix = mixing_chain(np.where(states < SIZE // 2, 0.5, 0.01 * (states % 20 == 0)))
+    longest = np.linalg.solve(matrix, np.ones(SIZE)).max()
+    bound = krylov.Krylov(chain.matrix, 1.0, chain.exits, False).longest_time
+    assert longest <= bound < 1.2 * longest
+
+
+def test_an_iteration_that_stops_short_gives_way_to_elimination(monkeypatch):
+    monkeypatch.setattr(krylov, "AIM", 1e-3)
+    chain, matrix = mixing_chain(np.full(SIZE, 0.01))
+    right = np.random.default_rng(1).random(SIZE)
+    assert_allclose(System(chain, 1.0).solve(right), np.linalg.solve(matrix, right), rtol=1e-10)
+    visits = System(chain, 1.0).solve_transposed(right)
+    assert_allclose(visits, np.linalg.solve(matrix.T, right), rtol=1e-9)
