@@ -39,8 +39,13 @@ class _SourceKeyedCache(FunctionCache):
         return *super()._index_key(signature, codegen), _digest(self._py_func.__module__)
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        with suppress(OSError):  # A full disk costs the cache, not the answer.
+        try:
             super().save_overload(signature, result)
+        except OSError:
+            # A full disk costs the cache, not the answer. But the index is written first, and would
+            # be left pointing at the machine code of an older source.
+            with suppress(OSError):
+                Path(self._cache_file._index_path).unlink()
 
 
 @cache

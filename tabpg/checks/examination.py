@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 from collections.abc import Iterator
-from functools import cached_property
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from tabpg.checks.reference import Reference
 from tabpg.checks.subject import TOLERANCE, InvalidError, Run, Subject
 from tabpg.checks.trials import Trial
 from tabpg.checks.wording import named_scales
+from tabpg.lazy import cached_property
 
 # Of these, a function that couples episodes is given the first that it does not raise on.
 COUPLED_BATCHES = (4, 8, 24)

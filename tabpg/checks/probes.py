@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from tabpg.estimators.options import cut_of, require_ending, require_episodes, t
 from tabpg.estimators.setting import TabularSetting, setting_for
 from tabpg.formats.catalogue import FOLDER
 from tabpg.formats.loading import load
+from tabpg.lazy import cached_property
 from tabpg.models.mdp import MDP
 from tabpg.policies.bound import BoundPolicy
 from tabpg.policies.tabular import Direct

@@ -1,6 +1,5 @@
 """The one reference implementation, which evaluates any `Formula` on a trial."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from tabpg.checks.formula import DEFAULT_CLIP, SUM_FIELDS, WHOLE_RETURNS, Formul
 from tabpg.checks.options import Options
 from tabpg.checks.trials import Trial
 from tabpg.estimators.steps import discounted_sums
+from tabpg.lazy import cached_property
 
 
 class Reference:

@@ -1,7 +1,6 @@
 """A trial: some calls to the user's function, held as one flat list of cells."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from tabpg.checks.probes import Probe, ripple
 from tabpg.estimators.batch import ROW_FIELDS, Source
 from tabpg.estimators.layouts import Placement
 from tabpg.estimators.steps import Steps
+from tabpg.lazy import cached_property
 
 # The logit of an action that is not available. Unlike −∞, it leaves an entropy finite.
 BARRED = -1e4

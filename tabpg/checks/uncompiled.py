@@ -1,6 +1,5 @@
 """A probe's policy and its truth in plain NumPy, so that a default check waits for no compiler."""
 
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +7,7 @@ from scipy.special import softmax
 
 from tabpg.arrays import Floats, frozen
 from tabpg.estimators.setting import Setting
+from tabpg.lazy import cached_property
 from tabpg.models.mdp import MDP
 from tabpg.policies.bound import BoundPolicy
 from tabpg.policies.tabular import Softmax

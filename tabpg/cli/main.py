@@ -1,5 +1,6 @@
 """The `tabpg` command. Subcommands are imported on demand, and import the library only to run."""
 
+import io
 import os
 import signal
 import sys
@@ -48,6 +49,8 @@ def commands() -> None:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGINT, _interrupt)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A redirected one may default to a code page.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))
 
 

@@ -74,7 +74,7 @@ def _by_state(spread: Spread, across_time: bool) -> Floats:
     products, squares = (second.visits[..., 0] * table for table in (products, squares))
     if across_time:
         onward = process.graph.weighted(process.alpha * second.weights)
-        flow = second.flow(process.alpha * process.kappa)
+        flow = second.flow(process.alpha, process.kappa)
         own = (second.tilted * process.action_values).reshape(process.steps, -1)
         crossed = np.zeros(own.shape)
         for block in spread.sweeps.blocks(returning=True):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +15,7 @@ from tabpg.estimators.base import Estimator, NotExactError
 from tabpg.estimators.costs import MAX_SECONDS
 from tabpg.estimators.rounding import target_rounding
 from tabpg.estimators.setting import Setting
+from tabpg.lazy import cached_property
 
 Found = TypeVar("Found")
 # Printing a result finds its variance only if that takes fewer seconds than this.
@@ -162,6 +162,10 @@ class Moments(Plottable):
         if not self.biased:
             return target, np.zeros(target.shape)
         return target, self.mean * self._exceeds_rounding(self.mean) - target
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The closures can't be pickled, so a copy is worked out again."""
+        return self.estimator.moments, (self.setting,)
 
     def _found(self, find: Callable[[], Found] | None, what: str) -> Found:
         if find is None:

@@ -7,7 +7,6 @@ step, and `field[-T:]` is the field one step later.
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from tabpg.arrays import Flags, Floats, Integers, frozen
 from tabpg.exact.chain import Chain, induced_chain
 from tabpg.exact.linear import System
 from tabpg.jit import kernel
+from tabpg.lazy import cached_property
 from tabpg.models.mdp import MDP
 
 
@@ -123,15 +123,20 @@ class Graph:
 
 @dataclass(frozen=True, eq=False)
 class Flow:
-    """discount·P, where P weighs the actions by `choice`, (layers, S, A).
+    """discount·P, where the discount is the product of two `factors` and P weighs the actions.
 
-    `chain` holds P as a matrix, which is used only without a cut.
+    `choice` gives those weights, as (layers, S, A). `chain` holds P as a matrix, which is used
+    only without a cut.
     """
 
     graph: Graph
     choice: Floats
-    discount: float
+    factors: tuple[float, float]
     chain: Chain
+
+    @property
+    def discount(self) -> float:
+        return self.factors[0] * self.factors[1]
 
     @cached_property
     def weights(self) -> Floats:
@@ -139,7 +144,9 @@ class Flow:
 
     @cached_property
     def system(self) -> System:
-        return System(self.chain, self.discount)
+        one, other = self.factors
+        # Near 1, the rounding of their product would be magnified by (1 − discount)⁻².
+        return System(self.chain, self.discount, complement=(1 - one) + one * (1 - other))
 
     def backward(self, field: Floats, links: Links) -> Floats:
         """x = field + discount·P x′, for a (time, states, columns) field that it may overwrite."""

@@ -8,7 +8,7 @@ The first term is `total-return`'s second moment, averaged over the baselines J 
 """
 
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from tabpg.estimators.recursions import Spread, finite
 from tabpg.estimators.rounding import mean_rounding
 from tabpg.estimators.setting import TabularSetting
 from tabpg.estimators.sweeps import Terms
+from tabpg.lazy import cached_property
 from tabpg.models.settings import Features
 
 # Up to this many solves go start by start. Beyond it they go parameter by parameter.
@@ -76,7 +77,7 @@ class _Group:
         noise = process.mdp.outcomes.noise
         surprise = process.outcome_values - graph.by_outcome(process.values[: graph.steps, :, None])
         paid = process.under_policy(graph.expected(surprise**2 + (noise**2 if len(noise) else 0)))
-        return process.flow(process.kappa**2).values(paid)[0]
+        return process.flow(process.kappa, process.kappa).values(paid)[0]
 
     def _between(self, full: bool) -> Floats:
         """E ggᵀ over the start states, or its diagonal."""

@@ -1,7 +1,6 @@
 """The four ways in which steps are arranged for a user's function, and the way back."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from tabpg.arrays import Flags, Integers, flag
 from tabpg.errors import EstimatorError, TooLargeError, suggest
+from tabpg.lazy import cached_property
 
 LAYOUTS = ("padded", "packed", "flat", "episode")
 MAX_CELLS = 200_000_000

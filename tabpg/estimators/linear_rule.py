@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from tabpg.exact.linear_quadratic_loop import (
     shifted,
     stable_loop,
 )
+from tabpg.lazy import cached_property
 from tabpg.models.lq import LQ, MAX_HORIZON
 from tabpg.policies.linear import BoundLinear
 

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from tabpg.arrays import Flags, Floats, Integers
 from tabpg.estimators import options
 from tabpg.estimators.setting import Setting
 from tabpg.exact.dispatch import landscape
+from tabpg.lazy import cached_property
 from tabpg.models.mdp import MDP
 from tabpg.models.settings import Features
 from tabpg.policies.tabular import Direct, Kernel, Softmax

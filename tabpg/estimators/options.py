@@ -67,6 +67,11 @@ def action_table(setting: TabularSetting, critic: float | Floats | None) -> Floa
         return frozen(np.nan_to_num(setting.truth.Q.reshape(-1, *shape), nan=0, posinf=0, neginf=0))
     if np.shape(critic) in (shape, (mdp.horizon, *shape)):
         return frozen(np.reshape(critic, (-1, *shape)))
+    if np.ndim(critic) > 1:  # Values by step and state could not always be told from a Q table.
+        raise EstimatorError(
+            f"critic has shape {np.shape(critic)}. Give Q as {shape}, with a leading axis of steps "
+            "if it varies under a horizon, or one value for each state."
+        )
     values = state_table(mdp, critic, "critic")
     if mdp.horizon:
         later = np.broadcast_to(values, (mdp.horizon, mdp.n_states))[1:]

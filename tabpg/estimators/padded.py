@@ -1,7 +1,6 @@
 """The commonest fields of a padded batch, each in one compiled pass. `Source` defines them."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from tabpg.arrays import Floats, Integers, frozen
 from tabpg.estimators.batch import Source
 from tabpg.estimators.enumeration import Episodes
 from tabpg.jit import kernel
+from tabpg.lazy import cached_property
 from tabpg.models.mdp import MDP
 
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,8 @@ from tabpg.estimators.exact_moments import Moments
 from tabpg.estimators.least_squares import require_small_fit
 from tabpg.estimators.neighbourhood import Neighbourhood
 from tabpg.estimators.setting import Setting, setting_for
+from tabpg.lazy import cached_property
+from tabpg.models.mdp import MDP
 
 DESIGNS = ("coordinate", "random")
 TABULAR_STEP, LINEAR_STEP = 0.1, 0.01
@@ -183,7 +184,11 @@ class Perturbation(Estimator):
                 f"{policy.shape}."
             )
         step = frozen(np.broadcast_to(np.ravel(self.step), around.size))
-        if (lost := step < 1e-12 * np.maximum(abs(around.source.theta.ravel()), 1e-50)).any():
+        # A probability is rounded on the scale of 1, however small its logit is.
+        features = getattr(policy, "features", None)
+        reach = 1.0 if features is None else float(abs(features).max()) or 1.0
+        least = 1 / reach if isinstance(policy.mdp, MDP) else 1e-50
+        if (lost := step < 1e-12 * np.maximum(abs(around.source.theta.ravel()), least)).any():
             raise EstimatorError(
                 f"A step of {step[lost][0]:g} is lost in the rounding of "
                 f"{policy.parameter_name(int(lost.argmax()))}. Use a larger one."

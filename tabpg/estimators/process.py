@@ -13,7 +13,6 @@ From any state, with ρ = π/μ (1 on-policy) and a prime for the next step,
 """
 
 import dataclasses
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from tabpg.estimators.flows import Flow, Graph, reached_chain
 from tabpg.estimators.rule import Form, Rule
 from tabpg.exact.chain import Chain, induced_chain
 from tabpg.exact.shaping import RESOLUTION
+from tabpg.lazy import cached_property
 
 MAX_STEP_PAIRS = 200_000_000
 # What rounding may do to a short sum, relative to the sizes of its terms.
@@ -64,15 +64,16 @@ class Process:
         """(layers, S, A), and 0 in the states that no episode visits."""
         return self.rule.policy.by_state[: self.steps] * self._reach[1][:, None]
 
-    def flow(self, discount: float) -> Flow:
-        if discount not in self._flows:
+    def flow(self, one: float, other: float = 1.0) -> Flow:
+        """The flow whose discount is one·other."""
+        if (discount := one * other) not in self._flows:
             if discount == 1 and not self.graph.cut and self.chain.may_not_end.any():
                 raise NeverEndsError(
                     "This policy may never end an episode from state "
                     f"{self.mdp.quote_state(int(self.chain.may_not_end.argmax()))}, so the "
                     "estimate has no mean. Set a horizon or max_steps."
                 )
-            self._flows[discount] = Flow(self.graph, self.pi, discount, self.chain)
+            self._flows[discount] = Flow(self.graph, self.pi, (one, other), self.chain)
         return self._flows[discount]
 
     def chain_of(self, choice: Floats) -> Chain:
@@ -140,7 +141,9 @@ class Process:
         change = graph.at_successors(ahead[-steps:])
         if self.form == Form.TRACE:
             change -= graph.by_outcome(self.critic[:steps, :, None])
-        return self.mdp.outcomes.reward + change
+        values = self.mdp.outcomes.reward + change
+        # The mean rounds otherwise, and the variance must be centred on exactly that mean.
+        return values + graph.by_outcome(self.action_values - graph.expected(values))
 
     @cached_property
     def visits(self) -> Floats:

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from tabpg.estimators.rule import Form, Rule
 from tabpg.estimators.second_moments import SecondMoments
 from tabpg.estimators.setting import TabularSetting
 from tabpg.estimators.sweeps import Sweeps, Terms
+from tabpg.lazy import cached_property
 
 
 def rule_moments(rule: Rule, estimator: Estimator, setting: TabularSetting) -> Moments:

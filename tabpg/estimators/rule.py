@@ -6,13 +6,13 @@ The sampler runs a `Rule`, and the moment recursions give its exact mean and var
 import math
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
 from tabpg.arrays import Floats, frozen
+from tabpg.lazy import cached_property
 from tabpg.models.mdp import MDP
 from tabpg.models.settings import Features
 from tabpg.policies.bound import BoundPolicy

@@ -11,8 +11,6 @@ one step let y = E[d + κY′ | outcome], x = y − b and e = ρy − a, and let
 Only differences from a mean or a baseline are ever squared, so large rewards cost few digits.
 """
 
-from functools import cached_property
-
 import numpy as np
 import scipy.sparse as sp
 
@@ -23,6 +21,7 @@ from tabpg.estimators.process import Process
 from tabpg.estimators.rule import Form
 from tabpg.estimators.sweeps import Channel, Terms
 from tabpg.exact.chain import Chain
+from tabpg.lazy import cached_property
 
 # A difference this small beside its two sides is rounding, and does not make a variance infinite.
 NEGLIGIBLE = 1e-12
@@ -55,14 +54,14 @@ class SecondMoments:
             self._explosive[discount] = explosive_states(self._tilted_chain, discount)
         return self._explosive[discount]
 
-    def flow(self, discount: float) -> Flow:
+    def flow(self, one: float, other: float) -> Flow:
         """The tilted flow. It stops at explosive classes, which add 0 to any finite variance."""
-        if discount not in self._flows:
+        if (discount := one * other) not in self._flows:
             if self.process.rule.behaviour is None:
-                flow = self.process.flow(discount)
+                flow = self.process.flow(one, other)
             else:
                 chain = self._tilted_chain.within(~self.explosive(discount))
-                flow = Flow(self.graph, self.tilted, discount, chain)
+                flow = Flow(self.graph, self.tilted, (one, other), chain)
             # With a parameter for each state, the rarest states need digits of their own.
             if self.process.rule.policy.size >= len(self.start):
                 flow.sharpen()
@@ -72,7 +71,7 @@ class SecondMoments:
     @cached_property
     def visits(self) -> Floats:
         """(steps, S, 1): the mean of (αᵗ times the importance weight)² over each state's visits."""
-        return self.flow(self.alpha**2).visits(self.start)[..., None]
+        return self.flow(self.alpha, self.alpha).visits(self.start)[..., None]
 
     @cached_property
     def weights(self) -> Floats:
@@ -108,7 +107,7 @@ class SecondMoments:
         if not self.kappa:
             return self._noise[None]
         paid = (step_variance + self.tilted * self._noise).sum(axis=2)
-        variance = self.flow(self.kappa**2).values(paid)
+        variance = self.flow(self.kappa, self.kappa).values(paid)
         return self._noise + self.kappa**2 * self.graph.expected_next(variance[-self.steps :])
 
     def _advantage(self, shift: float) -> Floats:
@@ -144,8 +143,9 @@ class SecondMoments:
         return Terms(self._diagonal(local / 2), onward * x, channel)
 
     def _channel(self, onward: Floats, source: Floats, coupling: Floats | None) -> Channel | None:
-        decay = self.alpha * self.kappa
-        return Channel(self.flow(decay), self.kappa * onward, source, coupling) if decay else None
+        if not self.alpha * self.kappa:
+            return None
+        return Channel(self.flow(self.alpha, self.kappa), self.kappa * onward, source, coupling)
 
     def _all_actions_square(self) -> Terms:
         credit = self.process.credit

@@ -1,11 +1,11 @@
 """What an estimator is measured on: a model, a policy, and the truth about them."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from tabpg.errors import ModelError
 from tabpg.exact.dispatch import solve
+from tabpg.lazy import cached_property
 from tabpg.models.mdp import MDP
 from tabpg.policies.bound import BoundPolicy
 from tabpg.policies.tabular import bind

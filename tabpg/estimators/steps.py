@@ -1,12 +1,12 @@
 """What is known of each step of some episodes, as flat columns that are built on first use."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from tabpg.arrays import Flags, Floats, Integers
 from tabpg.estimators.enumeration import Episodes
+from tabpg.lazy import cached_property
 from tabpg.policies.bound import BoundPolicy
 
 

@@ -6,7 +6,6 @@ scores lie in a few states needs a solve for each of those states, not for each 
 """
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from tabpg.arrays import Floats, Integers, frozen
 from tabpg.estimators.flows import Flow, Links, slots_of
 from tabpg.estimators.process import Process
 from tabpg.jit import kernel
+from tabpg.lazy import cached_property
 
 CUT_WIDTH = 64
 UNCUT_WIDTH = 512

@@ -1,6 +1,5 @@
 """Evaluation under average reward, for any chain: periodic, or with several closed classes."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from tabpg.exact.linear import System
 from tabpg.exact.shaping import LONG_EPISODE
 from tabpg.exact.small import RARE_ANCHOR
 from tabpg.exact.tables import action_values, ahead, arrivals
+from tabpg.lazy import cached_property
 from tabpg.policies.bound import BoundPolicy
 
 

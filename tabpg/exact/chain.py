@@ -1,7 +1,6 @@
 """The Markov chain that a policy induces, and what its graph says about episodes' ends."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
@@ -9,6 +8,7 @@ import scipy.sparse as sp
 from tabpg.arrays import Flags, Floats, Integers, frozen
 from tabpg.exact.tables import Tables, tables
 from tabpg.jit import kernel
+from tabpg.lazy import cached_property
 from tabpg.models.mdp import MDP
 
 

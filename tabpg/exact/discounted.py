@@ -1,7 +1,6 @@
 """Evaluation without a horizon: discounted, or episodic with γ = 1."""
 
 import math
-from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from tabpg.exact.linear import ALWAYS_DENSE, System
 from tabpg.exact.shaping import LONG_EPISODE, RESOLUTION
 from tabpg.exact.tables import ahead, arrivals, paying, tables
 from tabpg.jit import kernel
+from tabpg.lazy import cached_property
 from tabpg.policies.bound import BoundPolicy
 
 

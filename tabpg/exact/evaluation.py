@@ -1,7 +1,5 @@
 """What evaluating a policy yields, whatever the objective."""
 
-from functools import cached_property
-
 import numpy as np
 
 from tabpg.arrays import Flags, Floats, frozen
@@ -9,6 +7,7 @@ from tabpg.errors import ConvergenceError, PolicyError
 from tabpg.exact.linear import System
 from tabpg.exact.shaping import is_blurred, shape
 from tabpg.exact.tables import action_values, step_rewards, tables
+from tabpg.lazy import cached_property
 from tabpg.policies.bound import BoundPolicy
 
 

@@ -1,7 +1,5 @@
 """Evaluation under a horizon: values backwards in time, then visits forwards."""
 
-from functools import cached_property
-
 import numpy as np
 
 from tabpg.arrays import Floats
@@ -9,6 +7,7 @@ from tabpg.errors import TooLargeError
 from tabpg.exact.evaluation import Evaluation
 from tabpg.exact.tables import Tables, action_values, ahead, arrivals, row_product, tables
 from tabpg.jit import kernel
+from tabpg.lazy import cached_property
 from tabpg.models.mdp import MDP
 from tabpg.policies.bound import BoundPolicy
 

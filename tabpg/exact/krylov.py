@@ -5,7 +5,6 @@ discounted time to the end. So the error is at most T times the residual: in the
 A, and in the sum of entries for Aᵀ.
 """
 
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ import scipy.sparse as sp
 from tabpg.arrays import Floats, Integers
 from tabpg.exact.triangles import Triangle, empty_triangle, sweep
 from tabpg.jit import kernel
+from tabpg.lazy import cached_property
 
 # Error bounds, relative to the solution: the one aimed for, and the worst that is accepted when
 # rounding in the residual stands in the way.

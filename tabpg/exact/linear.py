@@ -1,7 +1,6 @@
 """Verified solves with I − cP, where P is a chain's matrix, and the choice of a method."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from tabpg.exact.chain import Chain
 from tabpg.exact.dense import DenseFactors
 from tabpg.exact.krylov import ACCEPTED, Krylov
 from tabpg.exact.sparse import SparseFactors, eliminate, envelope_work, good_order
+from tabpg.lazy import cached_property
 
 ALWAYS_DENSE, QUICK_DENSE, MOST_DENSE = 128, 1500, 8000
 # Operations allowed to a sparse elimination that is merely better, and to one that is needed.
@@ -26,11 +26,18 @@ class System:
     `solve`, and `visit_error` in the sum over a column of the latest `solve_transposed`.
 
     `extra_leak` is added to the diagonal, which makes a chain with closed classes solvable.
+    `complement` is 1 − discount, where the caller knows it to more digits than the subtraction.
     """
 
-    def __init__(self, chain: Chain, discount: float, extra_leak: Floats | None = None) -> None:
+    def __init__(
+        self,
+        chain: Chain,
+        discount: float,
+        extra_leak: Floats | None = None,
+        complement: float | None = None,
+    ) -> None:
         self._matrix, self._discount, self._size = chain.matrix, float(discount), len(chain.exits)
-        self.leak = (1 - self._discount) + self._discount * chain.exits
+        self.leak = (complement or 1 - self._discount) + self._discount * chain.exits
         self.value_error = self.visit_error = 0.0
         self._factors: DenseFactors | SparseFactors | None = None
         if extra_leak is not None:

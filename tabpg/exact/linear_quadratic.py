@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from tabpg.exact.linear_quadratic_loop import (
     stable_loop,
 )
 from tabpg.exact.quadratic import Quadratic
+from tabpg.lazy import cached_property
 from tabpg.models.lq import LQ, MAX_ENTRY
 from tabpg.policies.linear import BoundLinear, Deterministic, bind_linear
 

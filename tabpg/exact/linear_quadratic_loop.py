@@ -5,13 +5,13 @@ vectors at once. The arithmetic is analytic in theta, so a complex step differen
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy.linalg import block_diag
 
 from tabpg.arrays import Flags, Floats
 from tabpg.errors import ConvergenceError, NeverEndsError, PolicyError, TooLargeError
+from tabpg.lazy import cached_property
 from tabpg.models.lq import LQ, spectral_radius
 from tabpg.policies.linear import BoundLinear
 

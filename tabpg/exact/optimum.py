@@ -1,7 +1,6 @@
 """The best that any policy can do when it sees the state."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from tabpg.exact.control import best_average, best_discounted, best_episodic, on
 from tabpg.exact.finite import empty_values, require_room, spans, timed_action_values
 from tabpg.exact.solution import largest
 from tabpg.exact.tables import action_values, tables
+from tabpg.lazy import cached_property
 from tabpg.models.mdp import MDP
 from tabpg.policies.tabular import Direct
 

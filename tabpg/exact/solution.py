@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from tabpg.exact.discounted import Discounted
 from tabpg.exact.evaluation import Evaluation
 from tabpg.exact.finite import Finite, distributions
 from tabpg.exact.tables import action_values
+from tabpg.lazy import cached_property
 from tabpg.models.mdp import MDP
 from tabpg.policies.bound import BoundPolicy
 

@@ -4,13 +4,13 @@ Nothing is expanded until it is needed: `R: * : * : * : * 0` stays a single entr
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from tabpg.arrays import Floats, Integers
+from tabpg.lazy import cached_property
 
 ANY = -1
 

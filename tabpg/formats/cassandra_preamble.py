@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from tabpg.arrays import Floats
 from tabpg.errors import ModelError, TooLargeError, suggest
 from tabpg.formats.cassandra_cells import ANY
 from tabpg.formats.cassandra_tokens import PREAMBLE, Statement, Tokens, is_number
+from tabpg.lazy import cached_property
 from tabpg.models import settings
 from tabpg.models.expansion import MAX_NAMED_STATES, check_expansion
 from tabpg.models.inputs import Names

@@ -6,7 +6,6 @@ import tomllib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -14,6 +13,7 @@ import msgspec
 from tabpg.errors import ModelError, TabpgError, TooLargeError, suggest
 from tabpg.formats.text import read_text
 from tabpg.formats.toml_schema import FORMAT, ROWS, SYNONYMS, TABLES, ModelFile
+from tabpg.lazy import cached_property
 
 MAX_TOML_CHARACTERS = 50_000_000
 Keys = tuple[str | int, ...]

@@ -1,7 +1,6 @@
 """The linear-quadratic model."""
 
 import hashlib
-from functools import cached_property
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from tabpg.arrays import Floats, floats, frozen
 from tabpg.display import Printable, Summary
 from tabpg.errors import ModelError, TooLargeError, suggest
+from tabpg.lazy import cached_property
 from tabpg.models import settings
 
 MAX_DIMENSION = 1000

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
@@ -11,6 +10,7 @@ import scipy.sparse as sp
 from tabpg.arrays import Flags, Floats, Integers, flag, frozen
 from tabpg.display import Printable, Summary
 from tabpg.errors import ModelError, suggest
+from tabpg.lazy import cached_property
 from tabpg.models import settings
 from tabpg.models.inputs import Names, columns_from_arrays, columns_from_rows
 from tabpg.models.layout import Layout

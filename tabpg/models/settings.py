@@ -23,6 +23,8 @@ def objective(gamma: Any, horizon: Any, average: Any) -> tuple[float, int | None
         horizon = whole(horizon, "horizon", error=ModelError)
         if average:
             raise ModelError("Average reward has no horizon. Drop either average or horizon.")
+    if average and gamma is None:
+        gamma = 1.0
     return fraction(gamma, "gamma", ModelError), horizon, average
 
 

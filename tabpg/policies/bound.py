@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import scipy.sparse as sp
 
 from tabpg.arrays import Floats, frozen
 from tabpg.errors import PolicyError
+from tabpg.lazy import cached_property
 from tabpg.models.mdp import MDP
 from tabpg.models.settings import Features
 from tabpg.policies.rows import pull_rows

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import chain, islice
 from typing import Any
 
@@ -15,6 +15,7 @@ from tabpg.errors import EstimatorError, TooLargeError
 from tabpg.estimators.base import Estimator
 from tabpg.estimators.setting import Setting, setting_for
 from tabpg.estimators.specs import as_estimator
+from tabpg.lazy import cached_property
 from tabpg.sampling.accumulate import Tally
 from tabpg.sampling.jobs import Job, chunk_tallies
 from tabpg.sampling.routing import job_for

@@ -48,6 +48,10 @@ class Tables(NamedTuple):
 def rule_tables(rule: Rule) -> Tables:
     mdp = rule.mdp
     last_values = None if rule.last_values is None else rule.last_values[None]
+    if rule.steps is None and rule.weighing.form == Form.RETURN:
+        # The sampler's own cut stands for no cut. Under huge rewards even its tiny tail is noise,
+        # which the baseline's estimate of that tail takes out.
+        last_values = rule.values
     tables = [
         frozen(np.empty((0, 0)) if table is None else table.reshape(len(table), -1))
         for table in (rule.values, last_values, rule.payoffs, rule.ratios)

@@ -20,7 +20,7 @@ from tabpg.sampling.streams import GOLDEN, child_key, draw, mix, seed_key
 LANES = 32
 MAX_MEAN_STEPS = 30_000_000
 NO_CUT = 2**62
-_MAX_TRAIL = 2**30
+_MAX_TRAIL = 2**29
 _PILOT_EPISODES, _PILOT_STEPS = 64, 50_000
 # Of an episode key's draws, step t takes number t + 1.
 _START_DRAW, _NOISE_STREAM = 0, 2**63 - 1

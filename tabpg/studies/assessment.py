@@ -2,8 +2,7 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,13 @@ from tabpg.errors import TabpgError, TooLargeError
 from tabpg.estimators import figures
 from tabpg.estimators.base import NotExactError
 from tabpg.estimators.exact_moments import Moments
+from tabpg.lazy import cached_property
 from tabpg.sampling.estimates import Sample
 from tabpg.sampling.significance import Judgement, judge, largest_event
 
 # An exact variance that would take more seconds than this is left to `moments`.
 EXACT_PATIENCE = 10.0
-_SAME_LIMIT = 1e-8
+_SAME, _FAR = 1e-8, 5.0
 _FIGURES = (
     *("verdict", "sampled_verdict", "n", "steps", "error", "relative_bias", "detectable_bias"),
     *("total_variance", "exact_total_variance", "episodes_needed", "steps_needed"),
@@ -117,7 +117,7 @@ class Assessment(Plottable):
         if self.limit is None or self.sampled_verdict == "biased":
             return self.sampled_verdict
         off = figures.norm(self.limit - self.target)
-        return "biased" if off > _SAME_LIMIT * figures.norm(self.target) + 1e-12 else "consistent"
+        return "biased" if off > _SAME * figures.norm(self.target) + 1e-12 else "consistent"
 
     @property
     def sampled_verdict(self) -> str:
@@ -131,15 +131,29 @@ class Assessment(Plottable):
 
     @cached_property
     def episodes_needed(self) -> float:
-        """How many estimates give a root mean squared error of 10%; inf if no number does."""
+        """How many estimates give a root mean squared error of 10%; inf if no number does.
+
+        It is nan where the sample has plainly missed the events that make up the variance.
+        """
         if self.moments is not None and self.exact_variance is not None:
             return self.moments.episodes_needed()
+        if self.missed_events:
+            return math.nan
         unseen = self.limit is not None and self.sampled_verdict != "biased"
         centre = self.limit if unseen else self.exact_mean
         bias = (self.mean if centre is None else centre) - self.target
         return figures.episodes_needed(
             self.target, bias * (self.verdict == "biased"), self.variance
         )
+
+    @property
+    def missed_events(self) -> bool:
+        """Whether the sample is far from where it should be, by its own standard errors alone."""
+        if self.moments is None and self.verdict == "biased":
+            return False
+        centre = self.target if self.moments is None else self.moments.mean
+        allowed = _FAR * math.sqrt(self.total_variance / self.n) + _SAME * figures.norm(centre)
+        return figures.norm(self.mean - centre) > allowed
 
     @property
     def steps_needed(self) -> float:
@@ -197,4 +211,7 @@ def assess(sample: Sample, exact: bool) -> Assessment:
     if exact and moments is None and hasattr(sample.estimator, "limit"):
         with suppress(TabpgError):
             limit = sample.estimator.limit(sample.setting)
-    return Assessment(sample, moments, variance, tuple(dict.fromkeys(notes)), limit)
+    row = replace(row, limit=limit)
+    if variance is None and (row.missed_events or row.sampled_verdict == "inconclusive"):
+        notes.append("The sample is small for this estimator, so its variance may be far too low.")
+    return replace(row, notes=tuple(dict.fromkeys(notes)))

@@ -140,8 +140,8 @@ class Comparison(Plottable):
         return Summary(title, columns, rows, notes)
 
 
-def _count(count: float) -> float:
-    return math.ceil(count) if count < 1e10 else rounded(count) or 0
+def _count(count: float) -> float | None:
+    return None if math.isnan(count) else math.ceil(count) if count < 1e10 else rounded(count)
 
 
 def _sampled_note(row: Assessment) -> str:

@@ -9,7 +9,6 @@ import platform
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numba
@@ -24,6 +23,7 @@ from tabpg.errors import TabpgError, TooLargeError, suggest
 from tabpg.estimators.base import Estimator
 from tabpg.estimators.custom import Custom
 from tabpg.estimators.specs import as_estimator
+from tabpg.lazy import cached_property
 from tabpg.studies.learning.methods import as_method
 
 FORMAT = 1

@@ -134,3 +134,9 @@ def test_a_long_run_shows_a_bar_and_ctrl_c_stops_it():
                 assert process.wait(30) == 130
         finally:
             process.kill()
+
+
+def test_a_table_prints_under_a_windows_code_page():
+    command = [sys.executable, "-m", "tabpg", "list"]
+    output = subprocess.check_output(command, env={"PYTHONIOENCODING": "cp1252"})
+    assert "─" in output.decode("utf-8")

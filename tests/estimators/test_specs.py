@@ -52,6 +52,7 @@ def test_a_bad_spec_names_its_fault(spec, message):
     [
         (tabpg.Reinforce(np.ones((3, 2))), "depends on the action"),
         (tabpg.GAE(critic=np.ones(4)), r"shape \(4,\)"),
+        (tabpg.QCritic(critic=np.ones((3, 3))), "Give Q as"),
         (tabpg.TotalReturn(np.ones(3)), "one number"),
         (tabpg.Reinforce(behaviour=tabpg.Softmax([[0, -1e4]] * 3)), "never takes"),
     ],
@@ -69,10 +70,12 @@ def test_an_estimator_that_runs_to_termination_needs_it_to_be_certain(spec):
 
 
 def test_state_values_as_a_q_critic_look_one_step_ahead():
-    for mdp in (naive.tiny_model(), naive.tiny_model(horizon=None)):
-        truth = tabpg.solve(mdp)
-        looked = tabpg.moments(mdp, None, tabpg.QCritic(critic=truth.V))
-        np.testing.assert_allclose(looked.mean, truth.gradient, atol=1e-12)
+    mdp = naive.tiny_model(horizon=None)
+    truth = tabpg.solve(mdp)
+    critic = tabpg.QCritic(critic=truth.V)
+    np.testing.assert_allclose(tabpg.moments(mdp, None, critic).mean, truth.gradient, atol=1e-12)
+    # Nothing lies beyond the last step.
+    assert not tabpg.moments(mdp.replace(horizon=1), None, critic).biased
 
 
 VALUES = st.sampled_from(
@@ -98,3 +101,8 @@ def test_any_spec_ends_in_finite_numbers_or_one_clear_line(spec):
         assert "\n" not in str(error)
     else:
         assert np.isfinite(result.mean).all()
+
+
+def test_a_step_that_rounding_would_swallow_is_refused_at_theta_zero():
+    with pytest.raises(tabpg.EstimatorError, match="lost in the rounding"):
+        tabpg.moments(tabpg.load("short-corridor"), None, "spsa:step=1e-15")

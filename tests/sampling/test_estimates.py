@@ -233,3 +233,12 @@ def test_episodes_that_would_not_end_are_refused_at_once(logit, error):
     mdp = tabpg.load("short-corridor")
     with pytest.raises(error, match="max_steps"):
         tabpg.sample(mdp, tabpg.Gibbs(mdp.features, [logit, -logit]))
+
+
+def test_the_samplers_own_cut_adds_no_variance_under_huge_rewards():
+    P, R = np.full((2, 2, 2), 0.5), np.array([[1.0, 0.0], [0.0, 2.0]])
+    small, huge = (
+        tabpg.sample(tabpg.MDP(P, R + offset, gamma=0.9), None, "reinforce:baseline=value", 1000)
+        for offset in (0, 1e9)
+    )
+    assert_allclose(huge.variance, small.variance, rtol=1e-4)

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -87,3 +88,14 @@ def test_the_weak_derivative_is_judged_on_a_deterministic_policy():
         0
     ]
     assert row.sampled_verdict == "unbiased"
+
+
+def test_a_sample_that_saw_no_reward_does_not_promise_a_cheap_estimate():
+    result = tabpg.compare(tabpg.load("frozen-lake-8x8"), None, "weak-derivative", 100, seed=1)
+    assert result[0].total_variance == 0
+    assert np.isnan(result[0].episodes_needed) and "far too low" in repr(result)
+
+
+def test_a_comparison_can_be_pickled():
+    result = tabpg.compare(naive.tiny_model(), None, ["gae", "rloo", "spsa"], n=100)
+    assert repr(pickle.loads(pickle.dumps(result))) == repr(result)
