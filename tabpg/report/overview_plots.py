@@ -21,7 +21,7 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 def overview(ax: Axes, rows: Rows, batch: int | None = None, repeats: int | None = None) -> None:
     """`spread` on the left and `cost` on the right, in the space that `ax` had."""
-    style.resize(ax, width=10.0)
+    style.resize(ax, width=7.2 + 0.12 * min(max(24, *(len(row.name) for row in rows)), 44))
     if spec := ax.get_subplotspec():
         halves = spec.subgridspec(1, 2, width_ratios=(3, 2), wspace=0.04)
         ax.set_subplotspec(halves[0])
@@ -61,10 +61,10 @@ def spread(ax: Axes, rows: Rows, batch: int | None = None, repeats: int | None =
     style.name_rows(ax, [row.name for row in rows], 0.42)
     ax.set_ylim(top=-1.0)
     left, right = ax.get_xlim()
-    ax.set_xlim(left, max(right, truth + 0.45 * (truth - left)))  # Room for the remark.
-    style.remark(ax, f"true {target}", (truth, -0.72), xytext=(4, 0))
+    ax.set_xlim(left, max(right, truth + 0.75 * (truth - left)))  # Room for the remark.
+    style.remark(ax, f"true {target}" + " = 1" * relative, (truth, -0.72), xytext=(4, 0))
     if relative:
-        along = f"estimate / true {target}, in its direction"
+        along = f"component along the true {target}"
         _shade_wrong_way(ax)
     else:
         along = f"error in {style.shortened(setting.policy.parameter_name(noisiest))}"
@@ -72,6 +72,7 @@ def spread(ax: Axes, rows: Rows, batch: int | None = None, repeats: int | None =
     if max(-left, right) > 1e5:  # Matplotlib's own multiplier would run into the label.
         ax.xaxis.set_major_formatter("{x:.3g}")
     style.label(ax, title, along, "estimator", setting.mdp, grid="x")
+    ax.locator_params(axis="x", nbins=max(int(style.inches_across(ax) / 0.5), 4))
 
 
 def cost(ax: Axes, rows: Rows) -> None:

@@ -136,6 +136,8 @@ def legend(ax: Axes, extra: Sequence[Artist] = ()) -> None:
     )
     for text, name in zip(key.get_texts(), names, strict=True):
         text.set(text=textwrap.fill(name, room - 6, break_on_hyphens=False), **LITERAL)
+    for handle in key.get_lines():  # A crowded plot's markers are too faint to serve as a key.
+        handle.set(markersize=max(handle.get_markersize(), 5), alpha=1)
     added = len(names) / columns if previous is None else 1 / columns
     resize(ax, height=ax.figure.figure.get_figheight() + 0.19 * added)
 

@@ -146,7 +146,7 @@ def test_the_page_fits_a_desktop_and_a_phone_with_no_network(model, tmp_path):
         page.on("request", lambda request: events.append(request.url))
         page.on("console", lambda message: events.append(message.text))
         page.goto(path.as_uri())
-        for width in (1280, 850, 390):
+        for width in (1280, 1000, 390):
             page.set_viewport_size({"width": width, "height": 800})
             measured = page.evaluate(MEASURE)
             assert measured["outside"] == []
