@@ -17,7 +17,7 @@ from tabpg.studies.learning.table_samplers import Drawing, draw
 
 
 class TableLearner(NamedTuple):
-    """A learned critic is a (layers, S) table, followed by its estimate of the average reward."""
+    """A learned critic is a (layers, S) table, then each entry's usual visits, then the gain."""
 
     drawing: Drawing
     lesson: Lesson
@@ -55,7 +55,7 @@ def _gather(learner: TableLearner, run: Run, turn: Turn, truth: Truth) -> int:
     """Draw the batch and credit its advantages. Only then does the critic learn from it."""
     drawing, errors, learns = learner.drawing, learner.errors, len(run.critic) > 0
     fill_policy(drawing.first, drawing.probability, drawing.actor.by_state, drawing.walker.slots)
-    critic = run.critic[:-1].reshape(errors.shape[1:]) if learns else truth.values
+    critic = run.critic[: errors[0].size].reshape(errors.shape[1:]) if learns else truth.values
     gain = (run.critic[-1] if learns else truth.J[0]) if learner.average else 0.0
     steps, surplus, end = 0, 0.0, turn.first + turn.batch
     for first in range(turn.first, end, drawing.piece):
@@ -71,11 +71,24 @@ def _gather(learner: TableLearner, run: Run, turn: Turn, truth: Truth) -> int:
     if learns:
         rate = learner.lesson.critic_rate * (steps > 0)
         run.critic[-1] += rate * surplus / max(steps, 1)
-        for layer in range(len(critic)):
-            for s in range(critic.shape[1]):
-                critic[layer, s] += rate * errors[0, layer, s] / max(errors[1, layer, s], 1.0)
-                errors[0, layer, s] = errors[1, layer, s] = 0.0
+        _learn(errors.reshape((2, critic.size)), rate, run.critic)
     return steps
+
+
+@inner_kernel()
+def _learn(errors: Floats, rate: float, critic: Floats) -> None:
+    """Move each value by `rate` times its mean error, and clear the errors.
+
+    Dividing by this batch's own visits would bias the critic, as long episodes both visit more and
+    err one way. So the usual visits stand in for them, unless that would overshoot.
+    """
+    size = errors.shape[1]
+    for entry in range(size):
+        visits = errors[1, entry]
+        usual = critic[size + entry] or visits
+        critic[entry] += rate * errors[0, entry] / max(usual, rate * visits, 1.0)
+        critic[size + entry] = (usual + visits) / 2
+        errors[0, entry] = errors[1, entry] = 0.0
 
 
 @inner_kernel(allocates=True)

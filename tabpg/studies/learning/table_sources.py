@@ -109,5 +109,5 @@ def _learner_source(task: Task, method: Learner, problem: Problem) -> Source:
         )
 
     shape = (layers, mdp.n_states)[not mdp.horizon :] if learns else ()
-    size = (layers * mdp.n_states + 1) * learns
+    size = (2 * layers * mdp.n_states + 1) * learns
     return Source(sampler, walker.mean_steps, values=not learns, critic=(size, shape))
