@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def shrink(source: Path, target: Path) -> None:
     """A palette makes the file about a third of the size."""
     with Image.open(source) as picture, atomic_write(target) as file:
-        small = picture.convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE)
+        small = picture.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
         small.save(file, "png", optimize=True)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import AutoLocator, NullLocator
 
 from tabpg.files import atomic_write
 from tabpg.report import style
@@ -45,6 +45,8 @@ def label(ax: Axes, point: str, setting: str, x: str, y: str, grid: Any = "both"
     """A panel's heading makes its point, and the small line under it says what was measured."""
     style.label(ax, "", "", y, grid=grid)
     ax.set_xlabel(x)
+    if isinstance(locator := ax.xaxis.get_major_locator(), AutoLocator):
+        locator.set_params(nbins=6)  # The studies' numbers are short, so more of them fit.
     ax.set_title(point, loc="left", fontsize=style.LARGE, pad=19)
     style.remark(ax, setting, (0, 1), xycoords="axes fraction", xytext=(0, 9), color=style.MUTED)
 
