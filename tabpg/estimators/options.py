@@ -81,7 +81,7 @@ def action_table(setting: TabularSetting, critic: float | Floats | None) -> Floa
 
 
 def stopped_geometrically(policy: BoundPolicy) -> BoundPolicy:
-    """The policy on a model that has no discount, but ends with probability 1 − γ after each step."""
+    """The policy on a model with no discount, which ends with chance 1 − γ after each step."""
     mdp = policy.mdp
     rows = mdp.columns
     count = len(rows.state)

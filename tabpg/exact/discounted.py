@@ -95,7 +95,7 @@ class Discounted(Evaluation):
         advantage = self.shaped(self.rewards, V, system if long else None, self._counted)
         if long:
             self.require_sharp(rho[:, None] * advantage, rho, rho * abs(V))
-        if not in_V:
+        if not (in_V or system.visit_error):
             return V, rho, advantage, 0.0
         slope = self.pi[0] if self.policy.is_softmax else frozen(mdp.available)
         size, error = _gradient_error(

@@ -64,7 +64,10 @@ class System:
     def solve_both(self, rewards: Floats, start: Floats) -> tuple[Floats, Floats]:
         """`solve` and `solve_transposed` for a vector each, on two threads where that pays."""
         if self._factors or self._matrix.nnz < THREADED_ENTRIES:
-            return self.solve(rewards), self.solve_transposed(start)
+            values, iterated = self.solve(rewards), self._factors is None
+            visits = self.solve_transposed(start)
+            # Elimination clears both bounds, so no iterated answer may outlive it.
+            return self.solve(rewards) if iterated and self._factors else values, visits
         if self._krylov.longest_time < np.inf:
             with ThreadPoolExecutor(1) as pool:
                 pending = pool.submit(self._iterate, start, True)

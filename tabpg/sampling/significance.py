@@ -67,7 +67,7 @@ def judge(
     # Beside a target of 0 every bias is large, so the yardstick is then the estimator's own noise.
     noise = math.sqrt(variance.sum())
     yardstick = size if size > _ROUNDING * noise else noise / 10
-    weak = n < LEAST_N or not detectable <= WEAKEST_POWER * yardstick + 1e-200
+    weak = n < LEAST_N or not detectable <= WEAKEST_POWER * yardstick + 1e-200 < math.inf
     return Judgement("inconclusive" if weak else "unbiased", excess, float(detectable))
 
 

@@ -51,3 +51,16 @@ def test_an_iteration_that_stops_short_gives_way_to_elimination(monkeypatch):
     assert_allclose(System(chain, 1.0).solve(right), np.linalg.solve(matrix, right), rtol=1e-10)
     visits = System(chain, 1.0).solve_transposed(right)
     assert_allclose(visits, np.linalg.solve(matrix.T, right), rtol=1e-9)
+
+
+def test_values_are_solved_again_when_the_visits_need_elimination(monkeypatch):
+    monkeypatch.setattr(krylov, "AIM", 1e-3)
+    monkeypatch.setattr(krylov, "ACCEPTED", 1e-2)
+    solve = krylov.Krylov.solve
+    monkeypatch.setattr(
+        krylov.Krylov, "solve", lambda k, x, back: None if back else solve(k, x, back)
+    )
+    chain, matrix = mixing_chain(np.full(SIZE, 0.01))
+    system, right = System(chain, 1.0), np.random.default_rng(1).random(SIZE)
+    values, _ = system.solve_both(right, right)
+    assert abs(values - np.linalg.solve(matrix, right)).max() <= system.value_error + 1e-10

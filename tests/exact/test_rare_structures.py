@@ -84,3 +84,16 @@ def test_a_cut_shortens_episodes_by_a_geometric_tail(cut, monkeypatch):
 def test_episodes_that_start_absorbed_take_no_steps():
     mdp = naive.certain({1: [(1, 1.0)]}, start=[0.75, 0.25])
     assert lengths.expected_steps(bind(mdp, None), 100) == 25
+
+
+def test_a_policy_that_earns_nothing_keeps_its_tiny_gradient():
+    rng, length = np.random.default_rng(0), 100
+    name = rng.permutation(600)
+    moves = {name[s]: [(name[s + 1], 0.0), (name[0], 0.0)] for s in range(length)}
+    moves[name[length]] = [(name[0], 0.0), (name[0], 1.0)]
+    moves |= {s: [(t, 0.0) for t in rng.choice(name, 2)] for s in name[length + 1 :]}
+    table = np.full((600, 2), 0.5)
+    table[name[length]] = 1, 0
+    found = tabpg.solve(naive.certain(moves, gamma=0.9, start=name[0]), tabpg.Direct(table))
+    visits = 0.45**length * (1 - 0.45) / (1 - 0.9)
+    assert_allclose(found.gradient[name[length]], [-visits / 2, visits / 2], rtol=1e-9)

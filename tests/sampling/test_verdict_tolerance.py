@@ -40,3 +40,8 @@ def test_a_rare_action_of_a_direct_policy_is_as_large_an_event_as_its_score():
     assert not run.mean.any()
     found = judge(run.mean, run.variance, run.n, setting.truth.gradient, largest_event(setting))
     assert found.verdict == "inconclusive"
+
+
+def test_an_infinite_variance_decides_nothing():
+    found = judge(np.full(2, 5.0), np.ones(2), 10_000, np.ones(2), 1.0, np.full(2, np.inf))
+    assert found.verdict == "inconclusive"
