@@ -11,7 +11,7 @@ from tabpg.display import percent
 from tabpg.estimators.figures import norm
 from tabpg.report import style
 from tabpg.report.resampling import Resampler
-from tabpg.report.wording import amount, batch_phrase, target_word
+from tabpg.report.wording import amount, target_word
 from tabpg.studies.assessment import Assessment
 
 Rows = Sequence[Assessment]
@@ -68,11 +68,13 @@ def spread(ax: Axes, rows: Rows, batch: int | None = None, repeats: int | None =
         _shade_wrong_way(ax)
     else:
         along = f"error in {style.shortened(setting.policy.parameter_name(noisiest))}"
-    title = f"Each dot is {batch_phrase(batch)}"
+    title = f"Each dot averages {batch:,} estimates" if batch > 1 else "Each dot is one estimate"
     if max(-left, right) > 1e5:  # Matplotlib's own multiplier would run into the label.
         ax.xaxis.set_major_formatter("{x:.3g}")
     style.label(ax, title, along, "estimator", setting.mdp, grid="x")
-    ax.locator_params(axis="x", nbins=max(int(style.inches_across(ax) / 0.5), 4))
+    ax.locator_params(
+        axis="x", nbins=max(int(style.inches_across(ax) / 0.4), 4), steps=[1, 2, 5, 10]
+    )
 
 
 def cost(ax: Axes, rows: Rows) -> None:

@@ -71,7 +71,7 @@ def label(ax: Axes, title: str, x: str, y: str, model: Any = None, grid: Any = "
     """
     heading(ax, title, *([] if model is None else [model.title]))
     ax.set_xlabel(_wrapped(ax, x, NORMAL), fontsize=NORMAL, **LITERAL)
-    ax.set_ylabel(plain(y), fontsize=NORMAL, **LITERAL)
+    ax.set_ylabel(plain(y), **_vertical_label(y))
     ax.tick_params(labelsize=SMALL, color=MUTED)
     ax.spines[["top", "right"]].set_visible(False)
     ax.spines[:].set_color(MUTED)
@@ -152,7 +152,7 @@ def colour_bar(ax: Axes, image: Any, text: str, **keywords: Any) -> None:
     """A scale beside the axes, as tall as they are."""
     beside = ax.inset_axes((1, 0, 0.04, 1), transform=_shifted(ax, x=8))
     bar = ax.figure.colorbar(image, cax=beside, **keywords)
-    bar.set_label(plain(text), fontsize=NORMAL, **LITERAL)
+    bar.set_label(plain(text), **_vertical_label(text))
     beside.tick_params(labelsize=SMALL)
     beside.spines[:].set_visible(False)
 
@@ -170,6 +170,12 @@ def inches_across(ax: Axes) -> float:
         return ax.get_position().width * whole
     cell = spec.get_position(ax.figure.figure).width * whole / _SUBPLOT_SHARE
     return cell - 0.6 - _width_of_names(ax) - 0.9 * bool(ax.child_axes)
+
+
+def _vertical_label(text: str) -> Look:
+    """A single letter stays upright, since a V on its side reads as an arrowhead."""
+    upright = {"rotation": 0, "labelpad": 8} if len(text) == 1 else {}
+    return {"fontsize": NORMAL} | upright | LITERAL
 
 
 def _shifted(ax: Axes, x: float = 0, y: float = 0) -> Transform:

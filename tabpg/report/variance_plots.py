@@ -15,7 +15,7 @@ from tabpg.estimators.figures import norm
 from tabpg.estimators.tuning import BestLambda
 from tabpg.report import style
 from tabpg.report.overview_plots import Rows, has_yardstick, total_variance
-from tabpg.report.wording import amount, batch_phrase, target_word
+from tabpg.report.wording import amount, target_word
 from tabpg.studies.assessment import Assessment
 
 _SOURCES = {"start": "start state", "actions": "actions", "transitions": "transitions and rewards"}
@@ -141,6 +141,6 @@ def against_lambda(ax: Axes, best: BestLambda) -> None:
     ax.axvline(best.lam, color=style.INK, linewidth=0.9, label=f"best λ = {best.lam:.3g}")
     if (finite := best.errors[np.isfinite(best.errors)]).max() > 30 * best.mse > 0:
         ax.set(yscale="log", ylim=(best.mse / 30, 2 * finite.max()))
-    title = f"GAE's error in {batch_phrase(best.batch)}"
+    title = f"GAE's error in a batch of {best.batch:,}"
     style.label(ax, title, "λ", "exact squared error", best.mdp)
     style.legend(ax)

@@ -24,9 +24,5 @@ def target_word(names: Iterable[str]) -> str:
     return "target" if others else first.replace("_", " ")
 
 
-def batch_phrase(batch: int) -> str:
-    return "one estimate" if batch == 1 else f"the mean of {batch:,} estimates"
-
-
 def listed(names: Sequence[str], conjunction: str) -> str:
     return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
