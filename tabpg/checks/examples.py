@@ -64,7 +64,9 @@ class FailingEpisode(Printable):
             [rounded(cell, 5) if isinstance(cell, float) else cell for cell in row]
             for row in zip(*columns, strict=True)
         ]
-        title = f"Smallest failing episode, on {self.model}. Compared: the {self.quantity}."
+        title = (
+            f"Smallest failing episode, on the model {self.model}. Compared: the {self.quantity}."
+        )
         return Summary(title, names, rows[max(last - SHOWN_ROWS, 0) : last], notes)
 
 

@@ -95,8 +95,8 @@ def expectation_method(finding: Finding) -> str:
     what = f"{units:,} episodes" if size == 1 else f"{units:,} batches of K = {size}"
     models = ", ".join(dict.fromkeys(each.probe.mdp.name or "the model" for each in measurements))
     if finding.exact:
-        return f"Exact: its expectation over all {what}, on {models}, under an exact critic."
-    text = f"Sampled: {what}, on {models}, paired with a reference under an exact critic."
+        return f"Exact: its expectation over all {what} (models: {models}), under an exact critic."
+    text = f"Sampled: {what} (models: {models}), paired with a reference under an exact critic."
     if finding.detectable and finding.detectable < 10:
         text += f" A bias below {percent(finding.detectable)} of the target could go unseen."
     return text

@@ -10,15 +10,7 @@ from tabpg.cli import shared
 
 @click.command()
 @shared.model_options(default="short-corridor")
-@click.option(
-    "-e",
-    "--estimator",
-    "estimators",
-    metavar="SPEC",
-    multiple=True,
-    help="An estimator, such as gae:lam=0.9. Repeat it for more.  [default: a standard set]",
-)
-@click.option("-n", type=shared.Count(), help="Estimates per sample.  [default: a second's worth]")
+@shared.comparison_options
 @click.option("--exact/--no-exact", default=True, help="Whether to find exact moments too.")
 @shared.theta_option
 @shared.plot_option

@@ -12,15 +12,7 @@ from tabpg.display import plain
 
 @click.command()
 @shared.model_options()
-@click.option(
-    "-e",
-    "--estimator",
-    "estimators",
-    metavar="SPEC",
-    multiple=True,
-    help="An estimator, such as gae:lam=0.9. Repeat it for more.  [default: a standard set]",
-)
-@click.option("-n", type=shared.Count(), help="Estimates per sample.  [default: a second's worth]")
+@shared.comparison_options
 @shared.theta_option
 @click.option("--out", metavar="FILE", default="report.html", show_default=True, help="The page.")
 @shared.run_options

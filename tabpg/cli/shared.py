@@ -52,6 +52,18 @@ def run_options(command: Command) -> Command:
     return seed_option(threads_option(json_option(command)))
 
 
+def comparison_options(command: Command) -> Command:
+    """-e and -n."""
+    about = "An estimator, such as gae:lam=0.9. Repeat it for more.  [default: a standard set]"
+    specs = click.option(
+        "-e", "--estimator", "estimators", metavar="SPEC", multiple=True, help=about
+    )
+    count = click.option(
+        "-n", type=Count(), help="Estimates per sample.  [default: a second's worth]"
+    )
+    return specs(count(command))
+
+
 def objective_options(command: Command) -> Command:
     """--gamma, --horizon and --average. `objective_overrides` reads them."""
     gamma = click.option("--gamma", type=float, help="The discount, in place of the model's own.")
@@ -75,7 +87,7 @@ def model_options(default: str | None = None) -> Callable[[Command], Command]:
     """The MODEL argument and its overrides. The command gets the loaded model as `mdp`."""
 
     def decorate(command: Command) -> Command:
-        @click.argument("model", **({"default": default} if default else {}))
+        @click.argument("model", required=default is None)
         @objective_options
         @click.option("--start", metavar="STATE", help="Start every episode in this state.")
         @click.option(
@@ -83,12 +95,12 @@ def model_options(default: str | None = None) -> Callable[[Command], Command]:
         )
         @click.option("--idoutcome", metavar="ID", help="Which model of a CSV file with several.")
         @wraps(command)
-        def with_model(model: str, **options: Any) -> Any:
+        def with_model(model: str | None, **options: Any) -> Any:
             overrides = objective_overrides(*map(options.pop, ("gamma", "horizon", "average")))
             given = {key: options.pop(key) for key in ("start", "memory", "idoutcome")}
             overrides |= {key: value for key, value in given.items() if value is not None}
             announce_compiling()
-            return command(mdp=_load(model, overrides), **options)
+            return command(mdp=_load(str(model or default), overrides), **options)
 
         return with_model
 

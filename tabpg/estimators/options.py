@@ -85,7 +85,7 @@ def stopped_geometrically(policy: BoundPolicy) -> BoundPolicy:
     mdp = policy.mdp
     rows = mdp.columns
     count = len(rows.state)
-    twice = {
+    twice: dict[str, Any] = {
         key: np.tile(np.broadcast_to(getattr(rows, key), count), 2)
         for key in ("state", "action", "next_state", "reward", "noise")
     }

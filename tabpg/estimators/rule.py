@@ -6,7 +6,7 @@ The sampler runs a `Rule`, and the moment recursions give its exact mean and var
 import math
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -94,6 +94,5 @@ class Rule:
         rows = (own * mdp.n_observations + mdp.observation[:, None].astype(int)) * mdp.n_actions
         starts = np.arange(0, pi.size + 1, mdp.n_actions)
         entries = (pi * centred).ravel(), (rows + np.arange(mdp.n_actions)).ravel(), starts
-        return (
-            sp.csr_array(entries, shape=(mdp.n_states, policy.probabilities.size)) @ policy.scores
-        )
+        credit: Any = sp.csr_array(entries, shape=(mdp.n_states, policy.probabilities.size))
+        return credit @ policy.scores

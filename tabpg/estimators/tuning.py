@@ -28,7 +28,7 @@ REFINEMENTS = 10
 
 
 def best_baseline(mdp: Any, policy: Any = None, estimator: Any = "reinforce") -> Floats | float:
-    """The numbers behind the estimator's `baseline`, or behind "optimal" if it names no tuned one.
+    """The numbers behind the estimator's `baseline`, or behind "optimal" if it has none.
 
     `weighted` and `optimal` are (S,), or (H, S) under a horizon. `constant` is a number, and so are
     those two for total-return. `per-parameter` has theta's shape. An entry that cannot affect the
@@ -40,8 +40,13 @@ def best_baseline(mdp: Any, policy: Any = None, estimator: Any = "reinforce") ->
             f"{chosen.spec} has no baseline to tune. Use reinforce, q-critic, total-return or "
             "gpomdp, or best_lambda for gae."
         )
-    if not (isinstance(chosen.baseline, str) and chosen.baseline in TUNED_BASELINES):
+    if chosen.baseline is None:
         chosen = dataclasses.replace(chosen, baseline="optimal")
+    if not (isinstance(chosen.baseline, str) and chosen.baseline in TUNED_BASELINES):
+        raise EstimatorError(
+            f"{chosen.spec} already has a baseline. Leave it out, or name one of "
+            f"{', '.join(TUNED_BASELINES)}. For the value baseline, use solve(mdp, policy).V."
+        )
     baseline = tuned_baseline(chosen.untuned_rule(setting), chosen, setting)
     return baseline if baseline.ndim else float(baseline)
 

@@ -74,7 +74,8 @@ def _from_file(path: Path, idoutcome: Any, overrides: dict[str, Any]) -> Any:
         from tabpg.formats.transition_csv import read_csv
 
         model = read_csv(path, idoutcome=idoutcome)
-        return model.replace(name=path.stem, notes=(*model.notes, DEFAULT_GAMMA_NOTE))
+        start = "start is uniform over the non-terminal states, as a CSV file gives none."
+        return model.replace(name=path.stem, notes=(*model.notes, start, DEFAULT_GAMMA_NOTE))
     from tabpg.formats.cassandra import read_cassandra
 
     return read_cassandra(path, start=_take_start(overrides)).replace(name=path.stem)

@@ -1,7 +1,7 @@
 """The four stages in a row: the job that runs a `Rule`."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -83,7 +83,7 @@ def _all_actions_projector(rule: Rule, steps: float) -> tuple[Projector, Finish]
     assert rule.payoffs is not None
     mdp = rule.mdp
     layers = min(max(len(rule.payoffs), rule.policy.layers), rule.steps or 1)
-    parts = [rule.state_scores(layer) for layer in range(layers)]
+    parts: list[Any] = [rule.state_scores(layer) for layer in range(layers)]
     scores = sp.vstack(parts, format="csr") if sp.issparse(parts[0]) else np.vstack(parts)
     rows = frozen(mdp.pairs // mdp.n_actions, uint32)
     return score_projector(scores, rows, (layers > 1) * mdp.n_states, rule.policy.shape, steps)

@@ -10,6 +10,7 @@ from tabpg.arrays import Floats, flag, whole
 from tabpg.display import Plottable, Summary, percent, rounded
 from tabpg.errors import EstimatorError, NeverEndsError, PolicyError, TooLargeError, suggest
 from tabpg.estimators import figures
+from tabpg.estimators.base import Estimator
 from tabpg.estimators.setting import Setting, setting_for
 from tabpg.estimators.specs import as_estimator
 from tabpg.files import write_csv
@@ -181,7 +182,8 @@ def compare(
     report("solving", 0.0)
     _ = setting.truth
     # Jobs are made twice, as together they could hold many copies of a large model.
-    sizes, skipped = [], {}
+    sizes: list[tuple[Estimator, float, float]] = []
+    skipped = {}
     for estimator in declared:
         try:
             job = job_for(setting, estimator)

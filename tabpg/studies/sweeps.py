@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
@@ -117,7 +117,7 @@ def sweep(
             if progress:
                 progress(f"{len(done):,} of {len(distinct):,} cells", len(done) / len(distinct))
     axes = tuple(cells[0].describe())
-    result = Sweep(records(), axes, len(cells), reused, store and str(store.table))
+    result = Sweep(records(), axes, len(cells), reused, str(store.table) if store else None)
     if store:
         result.to_csv(store.table)
     return result
@@ -134,7 +134,9 @@ def _tidy(cell: Cell, result: Record) -> list[Record]:
     return [settings | row | origin | {"format": FORMAT} for row in rows]
 
 
-def _finishing(cells: list[Cell], executor: Executor | None, threads: int | None) -> Any:
+def _finishing(
+    cells: list[Cell], executor: Executor | None, threads: int | None
+) -> Generator[tuple[Cell, Record], None, None]:
     """Each cell with its outcome, in the order in which they finish."""
     each = 1 if threads is None else thread_count(threads)
     with ExitStack() as stack:

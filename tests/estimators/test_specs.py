@@ -106,3 +106,8 @@ def test_any_spec_ends_in_finite_numbers_or_one_clear_line(spec):
 def test_a_step_that_rounding_would_swallow_is_refused_at_theta_zero():
     with pytest.raises(tabpg.EstimatorError, match="lost in the rounding"):
         tabpg.moments(tabpg.load("short-corridor"), None, "spsa:step=1e-15")
+
+
+def test_best_baseline_does_not_ignore_a_baseline_that_is_given():
+    with pytest.raises(tabpg.EstimatorError, match="already has a baseline"):
+        tabpg.best_baseline(naive.tiny_model(), None, "reinforce:baseline=value")
