@@ -20,13 +20,12 @@ class Case:
     options: dict
     statuses: tuple
     causes: frozenset = frozenset()
-    twins: tuple = ()  # faults not planted, but with the very same numbers, so fair to name too
 
     def verify(self):
         verdict = getattr(tabpg, f"check_{self.level}")(self.fn, **self.options)
         assert verdict.status in self.statuses, str(verdict)
         assert verdict.ok == (verdict.status in OK)
-        assert set(verdict.causes) - set(self.twins) == self.causes, str(verdict)
+        assert set(verdict.causes) == self.causes, str(verdict)
         if self.causes == {"unexplained"}:
             assert verdict.episode is not None, str(verdict)
 
@@ -38,10 +37,10 @@ class Cases(list):
         super().__init__()
         self.level = level
 
-    def _record(self, statuses, causes, options, twins=()):
+    def _record(self, statuses, causes, options):
         def decorate(fn):
             words = [fn.__name__, *(f"{key}={value}" for key, value in options.items())]
-            case = Case(self.level, fn, options, statuses, frozenset(causes), twins)
+            case = Case(self.level, fn, options, statuses, frozenset(causes))
             self.append(pytest.param(case, id="-".join(words).replace(" ", "")))
             return fn
 
@@ -60,8 +59,8 @@ class Cases(list):
         """For code that departs in two accepted ways, where either status is fair."""
         return self._record(OK, (), options)
 
-    def wrong(self, *causes, twins=(), **options):
-        return self._record(("wrong",), causes, options, twins)
+    def wrong(self, *causes, **options):
+        return self._record(("wrong",), causes, options)
 
     def unexplained(self, **options):
         return self.wrong("unexplained", **options)

@@ -31,7 +31,7 @@ def gae_from(b, bootstrap):
 
 
 # Where a row is one episode, its last value is used only at a time limit, so two names fit.
-@case.wrong("time-limit-as-termination", twins=["stale-last-value"], expect="gae", layout="episode")
+@case.wrong("time-limit-as-termination", "stale-last-value", expect="gae", layout="episode")
 @named("time-limit-as-termination", "gae", "padded", "packed", "flat")
 def one_done_flag(b):
     return gae_from(b, b.next_values * ~b.done)
@@ -74,7 +74,7 @@ def values_shifted_through_the_reset(b):
     return gae_from(b, p.following(b.values, b.last_values) * ~b.terminated)
 
 
-@case.wrong("bootstrap-from-state-before-action", twins=["stale-last-value"], expect="gae")
+@case.wrong("bootstrap-from-state-before-action", "stale-last-value", expect="gae")
 @named("bootstrap-from-state-before-action", "gae", "packed", "flat")
 def timeout_pays_the_current_value(b):
     timeouts = b.truncated & ~b.terminated

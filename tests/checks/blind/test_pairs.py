@@ -101,12 +101,10 @@ def test_both_faults_are_named(expect, layout, first, second):
     Case("advantages", gae_with(slips), options, ("wrong",), slips).verify()
 
 
-def test_a_pair_is_named_an_episode_at_a_time():
+def test_a_pair_is_named_with_its_twin():
     # Where a row is one episode, a missing last value is a missing bootstrap at the time limit.
     fn, options = gae_with(frozenset({LATE, TIME_LIMIT})), {"expect": "gae", "layout": "episode"}
-    Case(
-        "advantages", fn, options, ("wrong",), frozenset({LATE, TIME_LIMIT}), (STALE_LAST,)
-    ).verify()
+    Case("advantages", fn, options, ("wrong",), frozenset({LATE, TIME_LIMIT, STALE_LAST})).verify()
 
 
 def test_allowing_one_fault_does_not_excuse_the_other():
