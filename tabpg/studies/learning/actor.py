@@ -29,8 +29,10 @@ class Actor(NamedTuple):
 
 def new_actor(policy: BoundPolicy, form: Form) -> Actor:
     table, local = np.zeros((2, *policy.probabilities.shape))
-    tables = (table, table) if policy.is_softmax else (policy.slope.copy(), policy.centre.copy())
-    return Actor(form, table, *tables, np.zeros(policy.by_state.shape), local)
+    slope = centre = table
+    if not policy.is_softmax:
+        slope, centre = policy.slope.copy(), policy.centre.copy()
+    return Actor(form, table, slope, centre, np.zeros(policy.by_state.shape), local)
 
 
 @inner_kernel()

@@ -40,6 +40,7 @@ class Task:
         return setting_for(self.start.mdp, policy.source.with_theta(theta.reshape(policy.shape)))
 
 
+@np.errstate(over="ignore", invalid="ignore")  # A run that overflows is reported as diverged.
 def supply_truth(task: Task, setting: Setting[Any, Any], truth: Truth) -> None:
     mdp, policy, solution = setting.mdp, setting.policy, setting.truth
     truth.J[0], truth.gradient[:] = solution.J, solution.gradient.ravel()

@@ -9,7 +9,13 @@ from numpy import uint64
 from tabpg.arrays import Floats
 from tabpg.estimators.rule import Weighing
 from tabpg.sampling.linear_quadratic import LinearTables, lq_estimates
-from tabpg.sampling.linear_quadratic_walk import LinearWalker, evaluate, set_controls, walk_frames
+from tabpg.sampling.linear_quadratic_walk import (
+    ZERO,
+    LinearWalker,
+    evaluate,
+    set_controls,
+    walk_frames,
+)
 from tabpg.sampling.streams import child_key
 from tabpg.sampling.weigh import weigh
 from tabpg.studies.learning.cholesky import solve_damped
@@ -186,22 +192,22 @@ def _gather(learner: LinearLearner, run: Run, turn: Turn, truth: Truth) -> None:
     forms, width = np.empty((len(critic), size, size)), walker.dynamics.shape[1]
     for t in range(len(critic)):
         _fold(critic[t], forms[t])
-    by_lane, flat, zero = np.zeros((3, batch)), np.empty((2, batch * steps)), np.int64(0)
+    by_lane, flat = np.zeros((3, batch)), np.empty((2, batch * steps))
     for t in range(steps):
-        evaluate(walker.reward, t, frames, t * width, batch, by_lane, zero)
-        evaluate(forms, t, frames, t * width, batch, by_lane, zero + 1)
+        evaluate(walker.reward, t, frames, t * width, batch, by_lane, ZERO)
+        evaluate(forms, t, frames, t * width, batch, by_lane, ZERO + 1)
         for lane in range(batch):
             flat[0, lane * steps + t], flat[1, lane * steps + t] = (
                 by_lane[0, lane],
                 by_lane[1, lane],
             )
     if steps != lesson.horizon:
-        evaluate(forms, steps, frames, steps * width, batch, by_lane, zero + 2)
+        evaluate(forms, steps, frames, steps * width, batch, by_lane, ZERO + 2)
     given, advantages = lesson.weighing, learner.advantages.reshape(-1)
     plain = Weighing(given.form, given.gamma, given.lam, 1.0, 1.0, 0.0)
     weigh(plain, offsets, flat[0], flat[1], by_lane[2], advantages[:0], advantages)
     for layer in range(min(len(critic), steps) if len(run.critic) else 0):
-        times = (layer, layer + 1) if lesson.horizon else (zero, steps)
+        times = (layer, layer + 1) if lesson.horizon else (ZERO, steps)
         _fit_critic(learner, times, critic[layer])
 
 

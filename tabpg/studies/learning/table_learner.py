@@ -13,7 +13,7 @@ from tabpg.sampling.weigh import weigh
 from tabpg.studies.learning.actor import act, pull_back
 from tabpg.studies.learning.compiling import inner_kernel
 from tabpg.studies.learning.state import OVERFLOW, TOO_LONG, Lesson, Run, Truth, Turn
-from tabpg.studies.learning.table_samplers import Drawing, draw
+from tabpg.studies.learning.table_samplers import ONE, Drawing, draw
 
 
 class TableLearner(NamedTuple):
@@ -59,7 +59,7 @@ def _gather(learner: TableLearner, run: Run, turn: Turn, truth: Truth) -> int:
     gain = (run.critic[-1] if learns else truth.J[0]) if learner.average else 0.0
     steps, surplus, end = 0, 0.0, turn.first + turn.batch
     for first in range(turn.first, end, drawing.piece):
-        block, lengths = draw(drawing, run.key, first, min(drawing.piece, end - first), np.int64(1))
+        block, lengths = draw(drawing, run.key, first, min(drawing.piece, end - first), ONE)
         if not len(lengths):
             steps = TOO_LONG
             break

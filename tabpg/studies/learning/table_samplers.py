@@ -1,6 +1,6 @@
 """The likelihood-ratio and group estimators on a tabular model, by the sampler's own stages."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import uint32, uint64
@@ -18,13 +18,20 @@ from tabpg.sampling.alias import fill_slots
 from tabpg.sampling.likelihood import Tables, add_estimates
 from tabpg.sampling.project import Projector, policy_projector, project
 from tabpg.sampling.walk import Trail, Walker, fill_policy, unpack, walk
+from tabpg.sampling.weigh import weigh
 from tabpg.studies.learning.actor import Actor, act, new_actor, pull_back
 from tabpg.studies.learning.compiling import inner_kernel
 from tabpg.studies.learning.state import OVERFLOW, TOO_LONG, Run, Truth, Turn
 
 _ALL_ACTIONS = int(Form.ALL_ACTIONS)
+# A literal argument would compile a kernel a second time.
+_ZERO: Any = np.int64(0)
+ONE: Any = np.int64(1)
 # A batch is drawn in pieces, so that one whose episodes never end can't fill the memory.
 PIECE_EPISODES, PIECE_STEPS = 256, 2**23
+
+# Up to this many steps, a piece is weighed and projected whole, and not in cache-sized blocks.
+_PLAIN_STEPS = 2**16
 
 
 class Drawing(NamedTuple):
@@ -98,20 +105,35 @@ def rule_estimate(sampler: RuleSampler, run: Run, turn: Turn, truth: Truth, out:
     offset = truth.J[0] if sampler.less_J else given.offset
     weighing = Weighing(given.form, given.gamma, given.lam, given.alpha, given.scale, offset)
     tables = Tables(weighing, *tables[1:])
+    plain = not len(tables.values) + len(tables.payoffs) + len(tables.ratios)
+    plain &= not len(tables.last_values) and drawing.piece * walker.mean_steps <= _PLAIN_STEPS
     for first in range(turn.first, turn.first + turn.batch, drawing.piece):
         count = min(drawing.piece, turn.first + turn.batch - first)
-        taken = add_estimates(walker, tables, projector, run.key, first, count, sums)
-        steps += taken
-        if taken >= drawing.limit:
-            trail = walk(walker, run.key, first, count, np.int64(1))
-            if total_steps(trail, drawing.limit) < 0:
-                steps = TOO_LONG
-                break
+        if plain:
+            taken = _add_plain(drawing, weighing, run.key, first, count)
+        else:
+            taken = add_estimates(walker, tables, projector, run.key, first, count, sums)
+            if taken >= drawing.limit:
+                taken = total_steps(walk(walker, run.key, first, count, ONE), drawing.limit)
+        steps = steps + taken if taken >= 0 else taken
+        if steps < 0:
+            break
     if given.form == _ALL_ACTIONS:
         _finish_by_state(drawing, tables.payoffs, scale, out)
     else:
         _finish(drawing, scale, out)
     return steps
+
+
+@inner_kernel(allocates=True)
+def _add_plain(drawing: Drawing, weighing: Weighing, key: uint64, first: int, count: int) -> int:
+    """`add_estimates` for a rule with no tables, without a set-up that a small batch would feel."""
+    block, lengths = draw(drawing, key, first, count, ONE)
+    weights = np.empty(len(block.rewards))
+    none = weights[:0]
+    weigh(weighing, block.offsets, block.rewards, none, none, none, weights)
+    project(drawing.projector, block, ONE, weights, none, none, drawing.sums)
+    return len(weights) if len(lengths) else TOO_LONG
 
 
 @inner_kernel(allocates=True)
@@ -147,7 +169,7 @@ def draw(
     steps = total_steps(trail, drawing.limit)
     count, steps = count if steps >= 0 else 0, max(steps, 0)
     block = Episodes(np.empty(count + 1, np.int64), np.empty(steps, uint32), np.empty(steps))
-    return unpack(drawing.walker, trail, key, first, np.int64(0), block), trail.lengths[:count]
+    return unpack(drawing.walker, trail, key, first, _ZERO, block), trail.lengths[:count]
 
 
 @inner_kernel()
