@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import numba
+import numpy as np
 from numba.core.caching import FunctionCache
 from numba.extending import is_jitted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+# A kernel is compiled again for each integer literal that it is passed, but not for these.
+ZERO: Any = np.int64(0)
+ONE: Any = np.int64(1)
 
 
 @overload

@@ -43,6 +43,32 @@ def jax_episodes(work: Workload, gamma: float, horizon: int) -> Callable:
     return episodes
 
 
+def jax_vmapped_episodes(work: Workload, gamma: float, horizon: int) -> Callable:
+    """The same, written the usual way: one episode, a key for each, and `vmap`."""
+    n_actions = work.reward.shape[1]
+    successor, reward = jnp.asarray(work.successor, jnp.int32), jnp.asarray(work.reward.ravel())
+    thresholds, starts = jnp.asarray(work.probability.cumsum(-1)[..., :-1]), work.start.cumsum()
+    discount = gamma ** jnp.arange(horizon)
+
+    def episode(choices, key):
+        def step(state, uniform):
+            action = (uniform[0] >= choices[state]).sum(dtype=jnp.int32)
+            branch = (uniform[1] >= thresholds[state, action]).sum(dtype=jnp.int32)
+            return successor[state, action, branch], state * n_actions + action
+
+        uniforms = jax.random.uniform(key, (horizon + 1, 2), jnp.float32)
+        start = jnp.searchsorted(jnp.asarray(starts[:-1]), uniforms[0, 0]).astype(jnp.int32)
+        pairs = jax.lax.scan(step, start, uniforms[1:])[1]
+        paid = discount * reward[pairs]
+        return pairs, jax.lax.scan(lambda G, r: (G + r, G + r), 0.0, paid, reverse=True)[1]
+
+    def episodes(pi, key, count):
+        keys = jax.random.split(key, count)
+        return jax.vmap(episode, (None, 0), 1)(jnp.cumsum(pi, -1)[:, :-1], keys)
+
+    return episodes
+
+
 def jax_score_sum(pi, pairs, weights):
     """Σ weight · score for a tabular softmax."""
     credit = jnp.zeros(pi.size).at[pairs.ravel()].add(weights.ravel()).reshape(pi.shape)
@@ -57,9 +83,10 @@ def jax_sample(
     variance: bool,
     chunk: int,
     gibbs: tuple[np.ndarray, np.ndarray] | None = None,
+    walker: Callable = jax_episodes,
 ) -> Callable:
     """`gibbs` is (features, theta), in place of the workload's tabular theta."""
-    episodes = jax_episodes(work, gamma, horizon)
+    episodes = walker(work, gamma, horizon)
     features, theta = gibbs or (None, work.theta)
 
     @jax.jit

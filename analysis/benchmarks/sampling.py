@@ -21,20 +21,26 @@ def rows(quick: bool) -> Iterator[Row]:
         jax = partial(peers.jax_sample, work, GAMMA, HORIZON)
         many, few = n // 8, n // 8 if states < 1000 else n // 256
         chunks = (128,) if quick else (128, 1024)
-
-        tabular = tabpg.Softmax(work.theta)
         narrow = chunks if states < 1000 else (8, 32)
-        rivals = [("JAX", few, jax(few, True, chunk)) for chunk in narrow]
-        rivals += [("plain Numba", few, peers.numba_sample(work, GAMMA, HORIZON, few))]
-        yield race(f"sample with variance, {states:,} states", mdp, tabular, n, True, rivals, 8)
-        rivals = [("JAX", many, jax(many, False, chunk)) for chunk in chunks]
-        yield race(f"sample, mean only, {states:,} states", mdp, tabular, n, False, rivals, 10)
+        loop = "plain Numba", few, peers.numba_sample(work, GAMMA, HORIZON, few)
+        for variance, count, sizes, targets in (
+            (True, few, narrow, (5, 8)),
+            (False, many, chunks, (7, 10)),
+        ):
+            usual = [
+                ("JAX, vmap", count, jax(count, variance, size, walker=peers.jax_vmapped_episodes))
+                for size in sizes
+            ] + [loop] * variance
+            tuned = [("JAX, tuned", count, jax(count, variance, size)) for size in sizes]
+            name = f"sample, {'with variance' if variance else 'mean only'}, {states:,} states"
+            fields = dict(zip(targets, (usual, tuned), strict=True))
+            yield from race(name, mdp, tabpg.Softmax(work.theta), n, variance, fields)
 
         rng = np.random.default_rng(1)
         gibbs = rng.normal(size=(states, 4, 32)), rng.normal(0, 0.2, 32)
-        rivals = [("JAX", many, jax(many, True, chunk, gibbs)) for chunk in chunks]
+        rivals = [("JAX, tuned", many, jax(many, True, chunk, gibbs)) for chunk in chunks]
         work_name = f"sample, 32 dense features, {states:,} states"
-        yield race(work_name, mdp, tabpg.Gibbs(*gibbs), n, True, rivals, 4)
+        yield from race(work_name, mdp, tabpg.Gibbs(*gibbs), n, True, {4: rivals})
 
     work = garnet(100)
     fixed = work.model(gamma=GAMMA, horizon=HORIZON), tabpg.Softmax(work.theta)
@@ -55,16 +61,19 @@ def race(
     policy: object,
     n: int,
     variance: bool,
-    rivals: list[tuple[str, int, Callable]],
-    target: float,
-) -> Row:
-    """Against the fastest rival, each of which must first be seen to estimate the same gradient."""
+    fields: dict[int, list[tuple[str, int, Callable]]],
+) -> Iterator[Row]:
+    """A row for each target, against the fastest of its rivals and of those of earlier targets.
+
+    Each rival must first be seen to estimate the same gradient.
+    """
     truth = tabpg.solve(mdp, policy).gradient
     spread = tabpg.sample(mdp, policy, n=n // 8).variance.sum()
-    paces = []
-    for name, episodes, run in rivals:
-        distance = np.sqrt(((run()[0] - truth) ** 2).sum() / spread * episodes)
-        assert distance < 3, f"{name} is {distance:.1f} standard errors from the truth"
-        paces.append((best_time(run) / (episodes * HORIZON) * 1e6, name))
-    seconds, (peer_seconds, peer) = pace(mdp, policy, n=n, variance=variance), min(paces)
-    return Row(work, seconds, peer, peer_seconds, target, f"{1 / seconds:.0f} million steps/s")
+    seconds, paces = pace(mdp, policy, n=n, variance=variance), []
+    for target, rivals in fields.items():
+        for name, episodes, run in rivals:
+            distance = np.sqrt(((run()[0] - truth) ** 2).sum() / spread * episodes)
+            assert distance < 3, f"{name} is {distance:.1f} standard errors from the truth"
+            paces.append((best_time(run) / (episodes * HORIZON) * 1e6, name))
+        peer_seconds, peer = min(paces)
+        yield Row(work, seconds, peer, peer_seconds, target, f"{1 / seconds:.0f} million steps/s")

@@ -125,8 +125,8 @@ def _compare(examination: Examination) -> tuple[list[Run], Match | None, bool, s
                 break
     models = ", ".join(dict.fromkeys(p.mdp.name or "the model" for p in examination.probes))
     method = (
-        f"{'Exact' if exact else 'Sampled'}: each step of {episodes:,} episodes (models: {models}), "
-        "under a deliberately wrong critic."
+        f"{'Exact' if exact else 'Sampled'}: each step of {episodes:,} episodes "
+        f"(models: {models}), under a deliberately wrong critic."
     )
     unsure = not exact and unseen_events(examination.probes[0], episodes)[0] == "inconclusive"
     return runs, passed, exact, method, unsure

@@ -119,6 +119,11 @@ def rule(
         episode = _failing_episode(shown, closest)
         if by_mean and episode:
             notes.append("The expected numbers below are those of the nearest unbiased formula.")
+        if episode and closest.scale != 1:
+            notes.append(
+                f"The expected numbers below are multiplied by {closest.scale:.6g}, the scale that "
+                "fits the function best."
+            )
 
     formula = best.match.formula if best else None
     if fault := judge_targets(subject, matcher, formula):

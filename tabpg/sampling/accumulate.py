@@ -16,7 +16,7 @@ class Sums(NamedTuple):
     value to a parameter counts as 0 there. For a mean alone, it is enough to add to `total`.
     """
 
-    count: Floats
+    counts: Floats
     shift: Floats
     total: Floats
     squares: Floats

@@ -11,7 +11,7 @@ from tabpg.arrays import Flags, Floats, Integers, frozen
 from tabpg.estimators.enumeration import Episodes
 from tabpg.estimators.rule import Form, Rule, Weighing
 from tabpg.exact.lengths import expected_steps
-from tabpg.jit import kernel
+from tabpg.jit import ONE, ZERO, kernel
 from tabpg.sampling.accumulate import Sums
 from tabpg.sampling.jobs import Job
 from tabpg.sampling.project import (
@@ -100,14 +100,14 @@ def add_estimates(
     sums: Sums,
 ) -> int:
     """Add the estimates of episodes `first` to `first + count` to `sums`. Returns their steps."""
-    trail = walk(walker, key, first, count, np.int64(1))
+    trail = walk(walker, key, first, count, ONE)
     room = BLOCK
     for length in trail.lengths:
         room = max(room, length)
     offsets, outcomes = np.empty(BLOCK + 1, np.int64), np.empty(room, uint32)
     buffers, scratch = np.empty((6, room)), new_scratch(projector)
     rewards, weights, second = buffers[0], buffers[1], buffers[2]
-    done = total = np.int64(0)
+    done = total = ZERO
     while done < count:
         taken = steps = 0
         while taken < min(BLOCK, count - done) and steps + trail.lengths[done + taken] <= room:
@@ -125,7 +125,7 @@ def add_estimates(
             weigh(tables.weighing, block.offsets, rewards, values, last_values, ratios, weights)
         if len(projector.baseline):
             _discounts(tables.weighing, block, ratios, second)
-        project(projector, block, np.int64(1), weights, second, scratch, sums)
+        project(projector, block, ONE, weights, second, scratch, sums)
         done, total = done + taken, total + steps
     return total
 
@@ -163,5 +163,5 @@ def _discounts(weighing: Weighing, block: Episodes, ratios: Floats, out: Floats)
     """The weights of an advantage of 1 at every step. It overwrites the block's rewards."""
     for step in range(block.offsets[-1]):
         block.rewards[step] = 1.0
-    plain = Weighing(np.int64(_PAYOFF), 0.0, 1.0, weighing.alpha, weighing.scale, 0.0)
+    plain = Weighing(ZERO + _PAYOFF, 0.0, 1.0, weighing.alpha, weighing.scale, 0.0)
     weigh(plain, block.offsets, block.rewards, out[:0], out[:0], ratios, out)

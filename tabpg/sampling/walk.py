@@ -153,8 +153,8 @@ def _fill_trail(
     state = np.zeros((8, LANES), uint64)
     keys, rows, born, homes, episodes = state[0], state[1], state[2], state[3], state[4]
     aimed, fractions, places = state[5], state[6], state[7]
-    for lane in range(lanes):
-        homes[lane] = lane * room
+    for i in range(lanes):
+        homes[i] = i * room
     waiting, tick = 0, zero
     ended = (one << uint64(lanes)) - one  # A bit for each lane that needs an episode.
     while True:

@@ -30,9 +30,7 @@ def gae_from(b, bootstrap):
     return p.trace(b, b.rewards + b.gamma * bootstrap - b.values)
 
 
-# Where a row is one episode, its last value is used only at a time limit, so two names fit.
-@case.wrong("time-limit-as-termination", "stale-last-value", expect="gae", layout="episode")
-@named("time-limit-as-termination", "gae", "padded", "packed", "flat")
+@named("time-limit-as-termination", "gae", "padded", "packed", "flat", "episode")
 def one_done_flag(b):
     return gae_from(b, b.next_values * ~b.done)
 

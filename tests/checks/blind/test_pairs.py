@@ -101,10 +101,9 @@ def test_both_faults_are_named(expect, layout, first, second):
     Case("advantages", gae_with(slips), options, ("wrong",), slips).verify()
 
 
-def test_a_pair_is_named_with_its_twin():
-    # Where a row is one episode, a missing last value is a missing bootstrap at the time limit.
+def test_a_pair_is_named_where_a_call_is_one_episode():
     fn, options = gae_with(frozenset({LATE, TIME_LIMIT})), {"expect": "gae", "layout": "episode"}
-    Case("advantages", fn, options, ("wrong",), frozenset({LATE, TIME_LIMIT, STALE_LAST})).verify()
+    Case("advantages", fn, options, ("wrong",), frozenset({LATE, TIME_LIMIT})).verify()
 
 
 def test_allowing_one_fault_does_not_excuse_the_other():
