@@ -39,7 +39,7 @@ _NAMES_BY_MODULE = {
     "sampling.episodes": "rollout",
     "checks.api": "check_advantages check_loss check_gradient check_collector",
     "studies.comparison": "compare",
-    "studies.training": "train",
+    "studies.training": "train PPO OnlineActorCritic",
     "studies.sweeps": "sweep",
 }
 _MODULE_OF = {name: home for home, names in _NAMES_BY_MODULE.items() for name in names.split()}

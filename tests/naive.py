@@ -1,4 +1,4 @@
-"""Slow, obvious twins of the estimators: every episode in a Python loop, straight from the formulas.
+"""Slow, obvious twins of the estimators: every episode in a Python loop, from the formulas.
 
 Nothing here uses tabpg's policies, solvers or sampler. Only the model's outcome list is read.
 """

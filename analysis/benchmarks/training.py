@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import tabpg
-from analysis.benchmarks._sampling_peers import jax_episodes, jax_score_sum
+from analysis.benchmarks._sampling_peers import jax_episodes, jax_score_sum, jax_vmapped_episodes
 from analysis.benchmarks._timing import Row, best_time
 from analysis.benchmarks._workloads import Workload, garnet
 
@@ -22,26 +22,30 @@ def rows(quick: bool) -> Iterator[Row]:
     train = partial(tabpg.train, mdp, policy, "reinforce", updates, BATCH, RATE, seeds=seeds)
     ours = train(record_every=updates).J[:, -1]
 
-    times = []
-    for together in (seeds,) if quick else (seeds, seeds // 4):
-        peer = jax_train(work, updates, seeds, together)
-        theirs = tabpg.landscape(mdp, policy, peer()).J
-        distance = abs(ours.mean() - theirs.mean()) / np.sqrt((ours.var() + theirs.var()) / seeds)
-        assert distance < 4, f"JAX ends {distance:.1f} standard errors from tabpg"
-        times.append(best_time(peer))
+    rivals, best = [], {}
+    for name, walker in ("JAX, vmap", jax_vmapped_episodes), ("JAX, tuned", jax_episodes):
+        for together in (seeds,) if quick else (seeds, seeds // 4):
+            peer = jax_train(walker(work, GAMMA, HORIZON), work, updates, seeds, together)
+            theirs = tabpg.landscape(mdp, policy, peer()).J
+            error = np.sqrt((ours.var() + theirs.var()) / seeds)
+            assert abs(ours.mean() - theirs.mean()) < 4 * error, f"{name} ends far from tabpg"
+            rivals.append((best_time(peer), name))
+        best[name] = min(rivals)
 
     millions = updates * seeds * BATCH * HORIZON / 1e6
-    for label, every, target in ("only the end", updates, 5), ("every update", 1, 2):
+    for label, every, targets in ("only the end", updates, (4, 5)), ("every update", 1, (2, 2)):
         seconds = best_time(partial(train, record_every=every))
-        pace = f"{millions / seconds:.0f} million steps/s"
-        yield Row(f"train, exact J at {label}", seconds, "JAX, with no J", min(times), target, pace)
+        pace = f"{millions / seconds:.0f} million steps/s; JAX finds no J"
+        for (peer_seconds, name), target in zip(best.values(), targets, strict=True):
+            yield Row(f"train, exact J at {label}", seconds, name, peer_seconds, target, pace)
     two, one = (best_time(partial(train, record_every=updates, threads=count)) for count in (2, 1))
     yield Row("train on two threads", two, "one thread", one, 1.8)
 
 
-def jax_train(work: Workload, updates: int, seeds: int, together: int) -> Callable:
+def jax_train(
+    episodes: Callable, work: Workload, updates: int, seeds: int, together: int
+) -> Callable:
     """Each seed's last theta. Seeds are vectorised `together` at a time, which may suit a cache."""
-    episodes = jax_episodes(work, GAMMA, HORIZON)
 
     def update(theta, key):
         pi = jax.nn.softmax(theta)

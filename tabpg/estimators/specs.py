@@ -1,6 +1,7 @@
 """Reading an estimator from its spec, such as "gae:lam=0.9,discount_states=false"."""
 
 import dataclasses
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -48,28 +49,38 @@ def as_estimator(estimator: Any) -> Estimator:
     )
 
 
-def parse(spec: str) -> Estimator:
+def parse(spec: str, more: Mapping[str, type[Estimator]] | None = None) -> Estimator:
+    """One of the built-in estimators, or of `more`."""
+    more = more or {}
+    name = spec_name(spec, [*more, *CLASS_NAMES], "estimator")
+    kind = more.get(name) or getattr(tabpg, CLASS_NAMES[name])
+    return kind(**spec_options(spec, [f.name for f in dataclasses.fields(kind) if f.init]))
+
+
+def spec_name(spec: str, names: Collection[str], what: str) -> str:
     """Letter case and spaces don't matter, and neither does - against _."""
     if len(spec) > MAX_SPEC_LENGTH:
         raise EstimatorError(f"A spec has at most {MAX_SPEC_LENGTH:,} characters. Shorten it.")
-    name, _, rest = spec.lower().partition(":")
-    name = name.strip().replace("_", "-")
-    if name not in CLASS_NAMES:
-        raise EstimatorError(f"There is no estimator {name!r}. {suggest(name, CLASS_NAMES, 20)}")
-    kind = getattr(tabpg, CLASS_NAMES[name])
-    known = [field.name for field in dataclasses.fields(kind) if field.init]
+    name = spec.lower().partition(":")[0].strip().replace("_", "-")
+    if name not in names:
+        raise EstimatorError(f"There is no {what} {name!r}. {suggest(name, names, 24)}")
+    return name
+
+
+def spec_options(spec: str, known: Collection[str]) -> dict[str, Any]:
     options: dict[str, Any] = {}
-    for item in filter(str.strip, rest.split(",")):
+    for item in filter(str.strip, spec.lower().partition(":")[2].split(",")):
         key, equals, value = (part.strip() for part in item.partition("="))
         key = key.replace("-", "_")
         if not equals or not value:
             raise EstimatorError(f"In {spec!r}, {item.strip()!r} is not of the form option=value.")
         if key not in known:
-            raise EstimatorError(f"{name} has no option {key!r}. {suggest(key, known)}")
+            remedy = suggest(key, known) if known else "It takes none."
+            raise EstimatorError(f"{spec!r} has no option {key!r}. {remedy}")
         if key in options:
             raise EstimatorError(f"{spec!r} sets {key} twice. Keep one.")
         options[key] = _value(value)
-    return kind(**options)
+    return options
 
 
 def _value(text: str) -> Any:

@@ -13,6 +13,8 @@ from tabpg.jit import kernel
 
 Words = NDArray[np.uint64]
 MAX_SLOTS = 2**28
+# Rows are filled this many at a time, so that their chains of dependent steps overlap.
+_ROWS = 8
 _HALF, _LOW = uint64(32), uint64(2**32 - 1)
 _INDEX_BITS, _CHANCE_BITS, _CHANCES = uint64(28), uint64(36), 2.0**36
 
@@ -45,26 +47,36 @@ def settle(entry: uint64, slot: uint64, fraction: uint64) -> uint64:
 @kernel
 def fill_slots(mass: Floats, bounds: Integers, slots: Words) -> None:
     """Row r lies from bounds[r] to bounds[r + 1], and its `mass` sums to 1. `mass` is used up."""
-    widest = 0
-    for row in range(len(bounds) - 1):
-        widest = max(widest, bounds[row + 1] - bounds[row])
-    poor, rich = np.empty(widest + 1, uint64), np.empty(widest + 1, uint64)
+    rows, widest = len(bounds) - 1, 0
+    for first in range(0, rows, _ROWS):
+        widest = max(widest, bounds[min(first + _ROWS, rows)] - bounds[first])
+    # A row's poor slots are stacked from its beginning up, and its rich ones from its end down.
+    stack, tops = np.empty(widest + 1, uint64), np.empty((4, _ROWS), uint64)
     one = uint64(1)
-    for row in range(len(bounds) - 1):
-        width = bounds[row + 1] - bounds[row]
-        n_poor = n_rich = uint64(0)
-        for index in range(bounds[row], bounds[row + 1]):
-            slot = uint64(index)
-            mass[slot] *= width
-            slots[slot], poor[n_poor], rich[n_rich] = 0, slot, slot
-            n_poor += uint64(mass[slot] < 1)
-            n_rich += uint64(mass[slot] >= 1)
-        while n_poor and n_rich:
-            taker, giver = poor[n_poor - one], rich[n_rich - one]
-            chance = uint64(np.int64(min(mass[taker] * _CHANCES + 0.5, _CHANCES - 1)))
-            slots[taker] = (chance << _INDEX_BITS) | (taker ^ giver)
-            mass[giver] -= 1 - mass[taker]
-            # A giver that has become poor takes the taker's place, without a branch to mispredict.
-            spent = uint64(mass[giver] < 1)
-            poor[n_poor - one] = giver
-            n_poor, n_rich = n_poor - one + spent, n_rich - spent
+    for first in range(0, rows, _ROWS):
+        count, base, rounds = min(_ROWS, rows - first), bounds[first], 0
+        for i in range(count):
+            begin, end = bounds[first + i], bounds[first + i + 1]
+            poor, rich = uint64(begin - base), uint64(end - base)
+            tops[2, i], tops[3, i], rounds = poor, rich, max(rounds, end - begin - 1)
+            for index in range(begin, end):
+                slot = uint64(index)
+                mass[slot] = share = mass[slot] * (end - begin)
+                slots[slot], stack[poor], stack[rich - one] = 0, slot, slot
+                poor += uint64(share < 1)
+                rich -= uint64(share >= 1)
+            tops[0, i], tops[1, i] = poor, rich
+        for _ in range(rounds):
+            for i in range(count):
+                poor, rich = tops[0, i], tops[1, i]
+                if poor == tops[2, i] or rich == tops[3, i]:
+                    continue
+                taker, giver = stack[poor - one], stack[rich]
+                kept = mass[taker]
+                chance = uint64(np.int64(min(kept * _CHANCES + 0.5, _CHANCES - 1)))
+                slots[taker] = (chance << _INDEX_BITS) | (taker ^ giver)
+                mass[giver] = left = mass[giver] - (1 - kept)
+                # A giver that has become poor takes the taker's place, without a branch.
+                spent = uint64(left < 1)
+                stack[poor - one] = giver
+                tops[0, i], tops[1, i] = poor - one + spent, rich + spent

@@ -27,7 +27,7 @@ def group_job(setting: TabularSetting, estimator: Estimator, variance: bool) -> 
 
     def add(key: uint64, first: int, count: int, sums: Sums) -> int:
         episodes = draw_episodes(walker, key, first * how.group, count * how.group, how.group)
-        weights = _weigh_in_place(how, gamma, episodes.offsets, episodes.rewards)
+        weights = weigh_groups(how, gamma, episodes.offsets, episodes.rewards)
         project(projector, episodes, how.group, weights, weights, new_scratch(projector), sums)
         return len(weights)
 
@@ -39,7 +39,7 @@ def group_job(setting: TabularSetting, estimator: Estimator, variance: bool) -> 
 
 
 @kernel
-def _weigh_in_place(how: Normalising, gamma: float, offsets: Integers, rewards: Floats) -> Floats:
+def weigh_groups(how: Normalising, gamma: float, offsets: Integers, rewards: Floats) -> Floats:
     """Replace each step's reward by its episode's weight."""
     returns, sizes = episode_returns(offsets, rewards, gamma)
     lengths = np.empty(len(returns), np.int64)

@@ -59,7 +59,8 @@ def rule_tables(rule: Rule) -> Tables:
     states = frozen([] if rule.values is None else mdp.pairs // mdp.n_actions, np.int32)
     form, *numbers = rule.weighing
     weighing = Weighing(int(form), *map(float, numbers))
-    return Tables(weighing, *tables, states, mdp.pairs, mdp.outcomes.next_state, mdp.stops)
+    indices = states, mdp.pairs, mdp.outcomes.next_state, mdp.stops
+    return Tables._make([weighing, *tables, *indices])
 
 
 def rule_job(rule: Rule, variance: bool) -> Job:

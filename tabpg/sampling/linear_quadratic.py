@@ -11,11 +11,10 @@ from tabpg.estimators.base import Estimator
 from tabpg.estimators.linear_cuts import safe_steps
 from tabpg.estimators.linear_rule import LinearRule, LinearSetting, linear_rule
 from tabpg.estimators.rule import Weighing
-from tabpg.jit import kernel
+from tabpg.jit import ZERO, kernel
 from tabpg.sampling.accumulate import Sums, add_rows
 from tabpg.sampling.jobs import Job
 from tabpg.sampling.linear_quadratic_walk import (
-    ZERO,
     LinearWalker,
     combine,
     evaluate,

@@ -4,14 +4,14 @@ A step's frame is a few rows of one array, with a column per lane so that every 
 Its rows are x, the constant 1, u, the exploration ε, and the standard normals behind the noise.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy import uint64
 from numpy.typing import NDArray
 
 from tabpg.arrays import Floats, frozen
-from tabpg.jit import kernel
+from tabpg.jit import ONE, ZERO, kernel
 from tabpg.policies.linear import BoundLinear
 from tabpg.sampling.normals import fill_normals
 
@@ -20,9 +20,6 @@ LANES = 128
 MOST_ENTRIES = 4_000_000
 # Of an episode key's draws, number 0 is kept for the episode's length.
 _FIRST_DRAW = 1
-# A literal argument would compile a kernel a second time.
-ZERO: Any = np.int64(0)
-_ONE: Any = np.int64(1)
 
 Keys = NDArray[uint64]
 
@@ -85,8 +82,8 @@ def walk_returns(
     walker: LinearWalker, thetas: Floats, keys: Keys, steps: int, returns: Floats
 ) -> None:
     """Write the return of episode `keys[i]` under `thetas[i]` into `returns[i]`."""
-    lanes, width = lanes_for(walker, len(keys), _ONE), walker.dynamics.shape[1]
-    frames, controls = new_frames(walker, _ONE, lanes), new_controls(walker, lanes)
+    lanes, width = lanes_for(walker, len(keys), ONE), walker.dynamics.shape[1]
+    frames, controls = new_frames(walker, ONE, lanes), new_controls(walker, lanes)
     rewards = np.empty((1, lanes))
     for first in range(0, len(keys), lanes):
         own, totals = keys[first : first + lanes], returns[first : first + lanes]

@@ -110,10 +110,10 @@ def sweep(
     if store:  # At once, so that the table never holds another plan's results.
         write_csv(store.table, records())
     with closing(_finishing(waiting, executor, threads)) as finished:
-        for cell, result in finished:
+        for cell, found in finished:
             if store:
-                store.write(cell, result)
-            done[cell.key] = result
+                store.write(cell, found)
+            done[cell.key] = found
             if progress:
                 progress(f"{len(done):,} of {len(distinct):,} cells", len(done) / len(distinct))
     axes = tuple(cells[0].describe())

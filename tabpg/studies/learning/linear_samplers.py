@@ -8,9 +8,9 @@ from numpy import uint64
 
 from tabpg.arrays import Floats
 from tabpg.estimators.rule import Weighing
+from tabpg.jit import ZERO
 from tabpg.sampling.linear_quadratic import LinearTables, lq_estimates
 from tabpg.sampling.linear_quadratic_walk import (
-    ZERO,
     LinearWalker,
     evaluate,
     set_controls,

@@ -1,16 +1,14 @@
 """What `train` can follow besides an estimator: the true gradient, PPO and an actor-critic."""
 
-import dataclasses
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tabpg.arrays import flag, floats, fraction, whole
-from tabpg.errors import EstimatorError, TabpgError, suggest
+from tabpg.errors import EstimatorError, TabpgError
 from tabpg.estimators.base import Estimator
 from tabpg.estimators.likelihood import GAE
 from tabpg.estimators.rule import Weighing
-from tabpg.estimators.specs import CLASS_NAMES, MAX_SPEC_LENGTH, as_estimator
+from tabpg.estimators.specs import as_estimator, parse
 from tabpg.studies.learning.state import Lesson
 
 # Under average reward nothing ends, so a learner takes paths of this many steps.
@@ -94,13 +92,7 @@ METHODS = {kind.name: kind for kind in (TrueGradient, PPO, OnlineActorCritic)}
 
 def as_method(estimator: Any) -> Estimator:
     """From anything that `sample` takes as an estimator, or a spec of one of `METHODS`."""
-    if not isinstance(estimator, str):
-        return as_estimator(estimator)
-    name = spec_name(estimator, [*METHODS, *CLASS_NAMES], "estimator", EstimatorError)
-    if name not in METHODS:
-        return as_estimator(estimator)
-    known = [field.name for field in dataclasses.fields(METHODS[name])]
-    return METHODS[name](**spec_options(estimator, known, EstimatorError))
+    return parse(estimator, METHODS) if isinstance(estimator, str) else as_estimator(estimator)
 
 
 def baseline_word(method: Estimator) -> str | None:
@@ -111,32 +103,6 @@ def baseline_word(method: Estimator) -> str | None:
 
 def has_exact_critic(method: Estimator) -> bool:
     return getattr(method, "critic", 0.0) is None
-
-
-def spec_name(spec: str, names: Collection[str], what: str, error: type[TabpgError]) -> str:
-    if len(spec) > MAX_SPEC_LENGTH:
-        raise error(f"A spec has at most {MAX_SPEC_LENGTH:,} characters. Shorten it.")
-    name = spec.lower().partition(":")[0].strip().replace("_", "-")
-    if name not in names:
-        raise error(f"There is no {what} {name!r}. {suggest(name, names, 24)}")
-    return name
-
-
-def spec_options(spec: str, known: Collection[str], error: type[TabpgError]) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    for item in filter(str.strip, spec.lower().partition(":")[2].split(",")):
-        key, _, text = (part.strip() for part in item.partition("="))
-        key = key.replace("-", "_")
-        if key not in known:
-            remedy = suggest(key, known) if known else "It takes none."
-            raise error(f"{spec!r} has no option {key!r}. {remedy}")
-        if key in options or not text:
-            raise error(f"In {spec!r}, give {key} once, in the form {key}=value.")
-        try:
-            options[key] = float(text)
-        except ValueError:
-            options[key] = {"true": True, "false": False, "none": None}.get(text, text)
-    return options
 
 
 def amount(value: Any, what: str, error: type[TabpgError] = TabpgError) -> float:

@@ -7,8 +7,9 @@ import numpy as np
 
 from tabpg.arrays import Flags, Floats
 from tabpg.errors import TabpgError
+from tabpg.estimators.specs import spec_name, spec_options
 from tabpg.studies.learning.compiling import inner_kernel
-from tabpg.studies.learning.methods import amount, spec_name, spec_options
+from tabpg.studies.learning.methods import amount
 
 PLAIN, ADAM, NATURAL, TRUST_REGION = range(4)
 # Each optimiser's kind, and the options that it has besides the schedule's.
@@ -46,9 +47,9 @@ def as_optimizer(spec: Any, rate: Any) -> tuple[Optimizer, str]:
     """The optimiser, and its spec in one standard form."""
     if not isinstance(spec, str):
         raise TabpgError(f"optimizer is a {type(spec).__name__}. Give a spec, such as 'adam'.")
-    name = spec_name(spec, _OPTIMIZERS, "optimizer", TabpgError)
+    name = spec_name(spec, _OPTIMIZERS, "optimizer")
     kind, own = _OPTIMIZERS[name]
-    given = spec_options(spec, (*own, "decay", "delay"), TabpgError)
+    given = spec_options(spec, (*own, "decay", "delay"))
     options = {key: amount(given[key], key) for key in sorted(given)}
     defaults = {"decay": 1.0} if name == "robbins-monro" else {}
     optimizer = Optimizer(kind, amount(rate, "rate"), **defaults | options)

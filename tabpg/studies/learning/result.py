@@ -3,18 +3,15 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tabpg.arrays import Flags, Floats, Integers, frozen
-from tabpg.display import Printable, Summary, rounded
+from tabpg.display import Plottable, Printable, Summary, rounded
 from tabpg.errors import TabpgError
 from tabpg.files import atomic_write
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from tabpg.lazy import cached_property
 
 FORMAT = 1
 SHOWN_RECORDS, SHOWN_DIVERGENCES = 6, 3
@@ -35,7 +32,7 @@ class Divergence(Printable):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Training(Printable):
+class Training(Plottable):
     """Row i of each array is the run of the integer seed `seed + i`.
 
     `J`, `gap`, `gradient_norm` and `steps` are (seeds, records), and record r was taken after
@@ -101,12 +98,6 @@ class Training(Printable):
     def final_policy(self, run: int = 0) -> Any:
         """The policy with which one run ended, as `solve` and `compare` take it."""
         return self.policy.with_theta(self.theta[run])
-
-    def plot(self, ax: "Axes | None" = None, **options: Any) -> "Axes":
-        """Draw the learning curve; docs/plots.md lists the kinds."""
-        from tabpg.report.training_plots import plot_training
-
-        return plot_training(self, ax, **options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an .npz file under the attributes' names, which `np.load` and `--theta` read."""

@@ -1,20 +1,22 @@
 """The likelihood-ratio and group estimators on a tabular model, by the sampler's own stages."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy import uint32, uint64
 
 from tabpg.arrays import Floats, Integers, frozen
 from tabpg.estimators.enumeration import Episodes
-from tabpg.estimators.group_weights import Normalising, episode_returns, group_weights
+from tabpg.estimators.group_weights import Normalising
 from tabpg.estimators.rule import Form, Weighing
 from tabpg.exact import compiled
 from tabpg.exact.tables import Tables as Model
 from tabpg.exact.tables import row_product
+from tabpg.jit import ONE, ZERO
 from tabpg.policies.bound import BoundPolicy
 from tabpg.sampling.accumulate import Sums, empty_sums
 from tabpg.sampling.alias import fill_slots
+from tabpg.sampling.groups import weigh_groups
 from tabpg.sampling.likelihood import Tables, add_estimates
 from tabpg.sampling.project import Projector, policy_projector, project
 from tabpg.sampling.walk import Trail, Walker, fill_policy, unpack, walk
@@ -24,9 +26,6 @@ from tabpg.studies.learning.compiling import inner_kernel
 from tabpg.studies.learning.state import OVERFLOW, TOO_LONG, Run, Truth, Turn
 
 _ALL_ACTIONS = int(Form.ALL_ACTIONS)
-# A literal argument would compile a kernel a second time.
-_ZERO: Any = np.int64(0)
-ONE: Any = np.int64(1)
 # A batch is drawn in pieces, so that one whose episodes never end can't fill the memory.
 PIECE_EPISODES, PIECE_STEPS = 256, 2**23
 
@@ -149,11 +148,7 @@ def group_estimate(sampler: GroupSampler, run: Run, turn: Turn, truth: Truth, ou
         if not len(lengths):
             steps = TOO_LONG
             break
-        returns, sizes = episode_returns(block.offsets, block.rewards, sampler.gamma)
-        by_episode, weights = group_weights(how, returns, sizes, lengths), block.rewards
-        for episode in range(count):
-            for step in range(block.offsets[episode], block.offsets[episode + 1]):
-                weights[uint64(step)] = by_episode[episode]
+        weights = weigh_groups(how, sampler.gamma, block.offsets, block.rewards)
         project(drawing.projector, block, how.group, weights, weights, weights[:0], drawing.sums)
         steps += len(weights)
     _finish(drawing, 1 / turn.batch, out)
@@ -169,7 +164,7 @@ def draw(
     steps = total_steps(trail, drawing.limit)
     count, steps = count if steps >= 0 else 0, max(steps, 0)
     block = Episodes(np.empty(count + 1, np.int64), np.empty(steps, uint32), np.empty(steps))
-    return unpack(drawing.walker, trail, key, first, _ZERO, block), trail.lengths[:count]
+    return unpack(drawing.walker, trail, key, first, ZERO, block), trail.lengths[:count]
 
 
 @inner_kernel()
