@@ -25,6 +25,7 @@ _NAMES_BY_MODULE = {
     "policies.tabular": "Softmax Gibbs Direct Kernel",
     "policies.linear": "Gaussian Deterministic",
     "exact.dispatch": "solve optimal landscape",
+    "estimators.base": "NotExactError",
     "estimators.likelihood": "TotalReturn Reinforce QCritic ActorCritic GAE AllActions GPOMDP",
     "estimators.groups": "RLOO DrGRPO GRPO",
     "estimators.perturbation": "FiniteDifference SPSA ResponseSurface",
@@ -41,6 +42,9 @@ _NAMES_BY_MODULE = {
     "studies.comparison": "compare",
     "studies.training": "train PPO OnlineActorCritic",
     "studies.sweeps": "sweep",
+    "studies.saved_policy": "load_policy",
+    "report.page": "write_report",
+    "report.saving": "save_figure",
 }
 _MODULE_OF = {name: home for home, names in _NAMES_BY_MODULE.items() for name in names.split()}
 __all__ = sorted(_MODULE_OF)

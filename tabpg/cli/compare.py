@@ -18,7 +18,7 @@ from tabpg.cli import shared
 @shared.run_options
 def compare(
     mdp: Any,
-    estimators: tuple[str, ...],
+    estimators: list[Any] | None,
     theta: str | None,
     plot: str | None,
     csv: str | None,
@@ -29,7 +29,7 @@ def compare(
     shared.check_plot_path(plot)
     policy = shared.read_policy(mdp, theta)
     with shared.progress_bar() as progress:
-        comparison = tabpg.compare(mdp, policy, estimators or None, progress=progress, **options)
+        comparison = tabpg.compare(mdp, policy, estimators, progress=progress, **options)
     shared.emit(comparison, as_json)
     if csv:
         comparison.to_csv(csv)

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 import tabpg
+from tabpg.cli.functions import load_function
 from tabpg.display import Printable, plain
 
 Command = Callable[..., Any]
@@ -53,10 +54,16 @@ def run_options(command: Command) -> Command:
 
 
 def comparison_options(command: Command) -> Command:
-    """-e and -n."""
-    about = "An estimator, such as gae:lam=0.9. Repeat it for more.  [default: a standard set]"
+    """-e and -n. The command gets `estimators` as `compare` takes them."""
+    about = "A spec such as gae:lam=0.9, or FILE.py:FUNCTION. Repeatable.  [default: a set]"
     specs = click.option(
-        "-e", "--estimator", "estimators", metavar="SPEC", multiple=True, help=about
+        "-e",
+        "--estimator",
+        "estimators",
+        metavar="SPEC",
+        multiple=True,
+        help=about,
+        callback=lambda _, __, specs: read_estimators(specs),
     )
     count = click.option(
         "-n", type=Count(), help="Estimates per sample.  [default: a second's worth]"
@@ -118,19 +125,12 @@ def _load(model: str, overrides: dict[str, Any]) -> Any:
 
 
 def read_policy(mdp: Any, theta: str | None) -> Any:
-    """The model's default policy class, with the parameters in the file `theta` if one is given."""
-    from tabpg.estimators.setting import setting_for
-    from tabpg.formats.theta import read_theta
+    return None if theta is None else tabpg.load_policy(mdp, theta)
 
-    if theta is None:
-        return None
-    default = setting_for(mdp, None).policy.source
-    if not isinstance(mdp, tabpg.MDP):
-        return default.with_theta(read_theta(theta, default.theta.shape))
-    table = mdp.offered.shape
-    shapes = [default.theta.shape, table, *([(mdp.horizon, *table)] if mdp.horizon else [])]
-    values = read_theta(theta, *dict.fromkeys(shapes))
-    return default.with_theta(values) if values.ndim == 1 else tabpg.Softmax(values)
+
+def read_estimators(specs: tuple[str, ...]) -> list[Any] | None:
+    """Each is a spec, or FILE.py:FUNCTION."""
+    return [load_function(spec) if ".py:" in spec else spec for spec in specs] or None
 
 
 def emit(result: Printable, as_json: bool) -> None:

@@ -23,8 +23,8 @@ def table_option(value: Any, what: str, words: tuple[str, ...], default: str) ->
     if value is None or isinstance(value, str):
         if value is not None and value not in words:
             raise EstimatorError(
-                f"{what} is {value!r}; it must be a word, a number or an array. "
-                + suggest(value, words)
+                f"There is no {what} {value!r}. {suggest(value, words)} It may also be a number "
+                "or an array."
             )
         return None if value == default else value
     if isinstance(value, bool):

@@ -1,6 +1,9 @@
 """Reading an estimator from its spec, such as "gae:lam=0.9,discount_states=false"."""
 
 import dataclasses
+import itertools
+import math
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
@@ -29,7 +32,7 @@ CLASS_NAMES = {
     "weak-derivative": "WeakDerivative",
     "model-based": "ModelBased",
 }
-MAX_SPEC_LENGTH = 10_000
+MAX_SPEC_LENGTH = MAX_ALTERNATIVES = 10_000
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -47,6 +50,17 @@ def as_estimator(estimator: Any) -> Estimator:
         f"The estimator is a {type(estimator).__name__}. Give a spec such as 'reinforce', an "
         "object such as tabpg.GAE(lam=0.9), or a function from a batch to weights."
     )
+
+
+def alternatives(estimator: Any) -> list[Any]:
+    """A spec for each choice from its braces, as in gae:lam={0,0.9}. Anything else stands alone."""
+    if not isinstance(estimator, str):
+        return [estimator]
+    parts = re.split(r"\{([^{}]*)\}", estimator)
+    choices = [part.split(",") if index % 2 else [part] for index, part in enumerate(parts)]
+    if math.prod(map(len, choices)) > MAX_ALTERNATIVES:
+        raise EstimatorError(f"A spec's braces give over {MAX_ALTERNATIVES:,} choices. List fewer.")
+    return ["".join(chosen) for chosen in itertools.product(*choices)]
 
 
 def parse(spec: str, more: Mapping[str, type[Estimator]] | None = None) -> Estimator:

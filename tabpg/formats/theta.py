@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,33 +14,61 @@ from tabpg.arrays import Floats, floats
 from tabpg.errors import ModelError, PolicyError
 from tabpg.formats.array_files import read_arrays, read_npy
 from tabpg.formats.text import read_text
+from tabpg.models.inputs import Names
 
 Shape = tuple[int, ...]
 # A spreadsheet's #DIV/0! or #N/A is a missing number, not a comment.
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*")
 
 
-def read_theta(path: str | os.PathLike[str], shape: Shape | None = None, *others: Shape) -> Floats:
+def read_theta(
+    path: str | os.PathLike[str],
+    shape: Shape | None = None,
+    *others: Shape,
+    names: Mapping[str, Names] | None = None,
+) -> Floats:
     """The array in an .npy, .npz, .json or text file. "FILE:3" picks seed 3 of several.
 
     An .npz file or a JSON object holds it under "theta". Given the `shape` that a policy needs, and
     any `others` that would also do, a flat list is reshaped and a lone seed's axis is dropped.
+    `names` is a model's `table_names`, into whose order a table with its own names is put.
     """
     name, index = os.fspath(path), None
     if (picked := re.fullmatch(r"(.+):(-?[0-9]{1,18})", name)) and not os.path.exists(name):
         name, index = picked[1], int(picked[2])
     try:
-        value, per_seed = _read(os.path.expanduser(name))
+        content = _read(os.path.expanduser(name))
     except ModelError as error:
         raise PolicyError(str(error).replace("a model file", "a file")) from None
-    theta = floats(value, f"{name}: theta", PolicyError)
+    if "theta" not in content:
+        raise PolicyError(f'{name} has no key "theta". Save the parameters under that key.')
+    theta = floats(content["theta"], f"{name}: theta", PolicyError)
+    # A training run is known by its J[seed, record]. Its seeds could pass for a policy's steps.
+    J = content.get("J")
+    per_seed = isinstance(J[0], list) if isinstance(J, list) and J else getattr(J, "ndim", 0) == 2
     if index is not None:
         count = len(theta) if theta.ndim > 1 else 0
         if not -count <= index < count:
             remedy = f"Use {name}:0 to {name}:{count - 1}." if count else f"Use plain {name}."
             raise PolicyError(f"{name} has no seed {index}. {remedy}")
         theta, per_seed = theta[index], False
-    return theta if shape is None else _fitted(theta, [tuple(shape), *others], name, per_seed)
+    if shape is not None:
+        theta = _fitted(theta, [tuple(shape), *others], name, per_seed)
+    for axis, (key, wanted) in enumerate((names or {}).items(), -2):
+        if theta.ndim > 1 and wanted and content.get(key) is not None:
+            theta = theta.take(_order(np.ravel(content[key]).tolist(), wanted, name), axis)
+    return theta
+
+
+def _order(saved: list[Any], wanted: tuple[str, ...], name: str) -> list[int]:
+    """A CSV file numbers its states as it meets them, so sorting its rows changes the order."""
+    place = {str(label): index for index, label in enumerate(saved[: len(wanted)])}
+    for label in wanted:
+        if label not in place:
+            raise PolicyError(
+                f"{name} has no parameters for {label!r}. Check that it is for this model."
+            )
+    return [place[label] for label in wanted]
 
 
 def _fitted(theta: Floats, shapes: list[Shape], name: str, per_seed: bool) -> Floats:
@@ -66,33 +95,24 @@ def _fitted(theta: Floats, shapes: list[Shape], name: str, per_seed: bool) -> Fl
     )
 
 
-def _read(name: str) -> tuple[Any, bool]:
-    """The value, and whether its first axis is known to be the seed."""
+def _read(name: str) -> dict[str, Any]:
+    """The file's content by key. A bare array is put under "theta"."""
     suffix = Path(name).suffix.lower()
     if suffix == ".npy":
-        return read_npy(name), False
+        return {"theta": read_npy(name)}
     if suffix == ".npz":
         # np.savez(path, theta) calls its arrays arr_0, arr_1 and so on.
-        arrays = read_arrays(name, only=("theta", "J", "arr_0", "arr_1"))
-        return (arrays["arr_0"], False) if list(arrays) == ["arr_0"] else _keyed(arrays, name)
+        keys = "theta", "J", "observation_names", "action_names", "arr_0", "arr_1"
+        arrays = read_arrays(name, only=keys)
+        return {"theta": arrays["arr_0"]} if list(arrays) == ["arr_0"] else arrays
     text = read_text(name)
     if suffix != ".json" and not text.lstrip().startswith(("[", "{")):
-        return _table(text, name), False
+        return {"theta": _table(text, name)}
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as cause:
         raise PolicyError(f"{name} is not valid JSON: {cause}. Correct it.") from None
-    return _keyed(content, name) if isinstance(content, dict) else (content, False)
-
-
-def _keyed(content: dict[str, Any], name: str) -> tuple[Any, bool]:
-    if "theta" not in content:
-        raise PolicyError(f'{name} has no key "theta". Save the parameters under that key.')
-    # A training run is known by its J[seed, record]. Its seeds could pass for a policy's steps.
-    J = content.get("J")
-    if isinstance(J, list):
-        return content["theta"], bool(J) and isinstance(J[0], list)
-    return content["theta"], isinstance(J, np.ndarray) and J.ndim == 2
+    return content if isinstance(content, dict) else {"theta": content}
 
 
 def _table(text: str, name: str) -> Floats:

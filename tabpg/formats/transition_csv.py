@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from dataclasses import replace
+from difflib import get_close_matches
 from itertools import chain, count
 from typing import Any
 
@@ -51,6 +52,7 @@ def read_csv(path: str | os.PathLike[str], *, idoutcome: Any = None) -> MDP:
     if idle:
         named = listing([states[number] for number in idle])
         table.notes.append(f"These states have no rows, so they are terminal: {named}.")
+        table.notes += _likely_slips([states[number] for number in idle], states)
     state_names, action_names = _names(table, states, "state"), _names(table, actions, "action")
     return MDP.from_columns(
         replace(Columns(*fields), place=place),
@@ -60,6 +62,19 @@ def read_csv(path: str | os.PathLike[str], *, idoutcome: Any = None) -> MDP:
         action_names=action_names,
         notes=table.notes,
     )
+
+
+def _likely_slips(idle: list[str], states: list[str]) -> list[str]:
+    """Terminal states whose names are close to another's. Numbered names always are."""
+    if len(idle) * len(states) > 100_000:
+        return []
+    acting = sorted(set(states) - set(idle))
+    return [
+        f'Is the terminal state "{name}" a slip for "{close}"? If so, correct it.'
+        for name in idle
+        if len(name) < 100 and not any(map(str.isdigit, name))
+        for close in get_close_matches(name, acting, 1, 0.85)
+    ]
 
 
 def _distinct(table: Table, *columns: str) -> tuple[Integers, list[str]]:

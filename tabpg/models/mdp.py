@@ -285,6 +285,12 @@ class MDP(Printable):
             return self.observation_names[observation]
         return self.state_name(observation) if self.fully_observed else str(observation)
 
+    @property
+    def table_names(self) -> dict[str, Names]:
+        """The names, if any, of the rows and then the columns of a table of parameters."""
+        rows = self.observation_names or (self.state_names if self.fully_observed else None)
+        return {"observation_names": rows, "action_names": self.action_names}
+
     def quote_state(self, state: int) -> str:
         """A state as an error message refers to it."""
         return label(self.state_names, state)

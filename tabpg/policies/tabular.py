@@ -192,7 +192,7 @@ def bind(mdp: MDP, policy: Policy | BoundPolicy | None) -> BoundPolicy:
     if not isinstance(policy, Policy | None):
         raise PolicyError(
             f"The policy is a {type(policy).__name__}. For a tabular model, use Softmax(theta), "
-            "Gibbs, Direct or Kernel, or None for theta = 0."
+            "Gibbs, Direct or Kernel, or None for theta = 0. Estimators come after the policy."
         )
     return (policy or default_policy(mdp)).on(mdp)
 

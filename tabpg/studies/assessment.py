@@ -33,7 +33,9 @@ class Assessment(Plottable):
     `error`, `relative_bias` and `detectable_bias` are norms, as shares of the target's norm.
     """
 
+    name: str
     sample: Sample
+    steps_each: float  # The mean steps of one estimate: exact for a likelihood ratio, else sampled.
     moments: Moments | None
     exact_variance: Floats | None
     notes: tuple[str, ...]
@@ -43,10 +45,6 @@ class Assessment(Plottable):
         *("name", *_FIGURES, "mean", "variance", "stderr", "exact_mean", "bias", "exact_variance"),
         *("target_name", "notes"),
     )
-
-    @property
-    def name(self) -> str:
-        return self.sample.name
 
     @property
     def n(self) -> int:
@@ -158,7 +156,8 @@ class Assessment(Plottable):
     @property
     def steps_needed(self) -> float:
         """The environment steps in `episodes_needed` estimates, by which any two compare fairly."""
-        return self.episodes_needed * max(self.steps, 1) / self.n
+        steps = self.episodes_needed * max(self.steps_each, 1)
+        return round(steps) if steps < 2**53 else steps
 
     @cached_property
     def _judgement(self) -> Judgement:
@@ -178,8 +177,8 @@ class Assessment(Plottable):
 
     @property
     def figures(self) -> dict[str, Any]:
-        """The attributes that are single numbers or words."""
-        return {key: getattr(self, key) for key in _FIGURES}
+        """The attributes that are single numbers or words. In a table `error` is `sample_error`."""
+        return {"sample_error" if key == "error" else key: getattr(self, key) for key in _FIGURES}
 
     def summary(self) -> Summary:
         rows = list(self.figures.items())
@@ -187,7 +186,9 @@ class Assessment(Plottable):
         return Summary(title, ("figure", "value"), rows, self.notes)
 
 
-def assess(sample: Sample, exact: bool) -> Assessment:
+def assess(
+    sample: Sample, exact: bool, name: str = "", steps_each: float | None = None
+) -> Assessment:
     """Add to a sample whichever exact figures exist and are quick to find."""
     moments, variance, notes = None, None, list(sample.notes)
     try:
@@ -201,7 +202,9 @@ def assess(sample: Sample, exact: bool) -> Assessment:
         known = "Only the mean is exact." if moments else "All figures are sampled."
         too_large = " The model is too large for more." * isinstance(reason, TooLargeError)
         notes.append(known + too_large)
-    row = Assessment(sample, moments, variance, ())
+    row = Assessment(
+        name or sample.name, sample, steps_each or sample.steps / sample.n, moments, variance, ()
+    )
     if moments is not None:
         notes += moments.notes
         finite = variance is None or np.isfinite(variance).all()

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from tabpg.errors import EstimatorError, NeverEndsError, PolicyError, TooLargeEr
 from tabpg.estimators import figures
 from tabpg.estimators.base import Estimator
 from tabpg.estimators.setting import Setting, setting_for
-from tabpg.estimators.specs import as_estimator
+from tabpg.estimators.specs import alternatives, as_estimator
 from tabpg.files import write_csv
 from tabpg.models.mdp import MDP
 from tabpg.policies.linear import Deterministic
@@ -96,7 +97,9 @@ class Comparison(Plottable):
         if not isinstance(key, str):
             return self.estimators[key]
         rows = {row.name: row for row in reversed(self.estimators)}
-        name = key if key in rows else as_estimator(key).spec
+        name = key
+        with suppress(EstimatorError):
+            name = key if key in rows else as_estimator(key).spec
         if name not in rows:
             raise EstimatorError(f"{key!r} was not compared. {suggest(key, rows)}")
         return rows[name]
@@ -166,42 +169,54 @@ def compare(
 ) -> Comparison:
     """Sample each estimator, find its exact moments where they exist, and judge it.
 
-    `estimators` is a list of specs, objects or functions, and a default set if None. With no `n`,
-    all get the same number of environment steps, chosen so that sampling takes about a second.
-    They share `seed`, and so their episodes. `exact=False` judges by the samples alone.
+    `estimators` is a list of specs, objects or functions; a mapping from labels to such; or None
+    for a default set. With no `n`, all get the same number of environment steps, chosen so that
+    sampling takes about a second. They share `seed`, and so their episodes. `exact=False` judges
+    by the samples alone.
     """
     n, exact = None if n is None else whole(n, "n", least=2), flag(exact, "exact")
     seed_key(seed), thread_count(threads)  # Refuse bad values before any long work.
     report = progress or (lambda label, share: None)
     setting = setting_for(mdp, policy)
-    listed = isinstance(estimators, Iterable) and not isinstance(estimators, str)
-    chosen = None if estimators is None else estimators if listed else [estimators]
-    declared = [as_estimator(item) for item in (_defaults(setting) if chosen is None else chosen)]
+    declared = _labelled(_defaults(setting) if estimators is None else estimators)
     if not declared:
         raise EstimatorError("The list of estimators is empty. Name one, or pass None for a set.")
     report("solving", 0.0)
     _ = setting.truth
     # Jobs are made twice, as together they could hold many copies of a large model.
-    sizes: list[tuple[Estimator, float, float]] = []
+    sizes: list[tuple[str, Estimator, float, float]] = []
     skipped = {}
-    for estimator in declared:
+    for label, estimator in declared:
         try:
             job = job_for(setting, estimator)
         except (EstimatorError, NeverEndsError, PolicyError, TooLargeError) as reason:
-            if chosen is not None or (not sizes and estimator is declared[-1]):
+            if estimators is not None or (not sizes and estimator is declared[-1][1]):
                 raise
             skipped[estimator.spec] = str(reason)
             continue
-        steps = max(job.exact_steps() if job.exact_steps and n is None else job.steps, 1.0)
-        sizes.append((estimator, steps, job.cost / max(job.steps, 1.0) + ESTIMATE_COST / steps))
+        steps = max(job.exact_steps() if job.exact_steps else job.steps, 1.0)
+        sizes.append(
+            (label, estimator, steps, job.cost / max(job.steps, 1.0) + ESTIMATE_COST / steps)
+        )
     steps_each = BUDGET / sum(step_cost for *_, step_cost in sizes)
     rows: list[Assessment] = []
-    for estimator, steps, _ in sizes:
+    for label, estimator, steps, _ in sizes:
         count = n or max(int(rounded(steps_each / steps, 2) or 0), LEAST_N)
-        meter = _Meter(report, estimator.spec, len(rows) / len(sizes), 1 / len(sizes) / count)
+        meter = _Meter(report, label, len(rows) / len(sizes), 1 / len(sizes) / count)
         run = Run(setting, estimator, job_for(setting, estimator))
-        rows.append(assess(run.sample(count, seed, threads, progress=meter), exact))
+        sample = run.sample(count, seed, threads, progress=meter)
+        rows.append(assess(sample, exact, label, steps if run.job.exact_steps else None))
     return Comparison(setting, tuple(rows), skipped, seed)
+
+
+def _labelled(estimators: Any) -> list[tuple[str, Estimator]]:
+    if isinstance(estimators, Mapping):
+        return [(str(label), as_estimator(item)) for label, item in estimators.items()]
+    listed = isinstance(estimators, Iterable) and not isinstance(estimators, str)
+    items = [
+        item for given in (estimators if listed else [estimators]) for item in alternatives(given)
+    ]
+    return [(estimator.spec, estimator) for estimator in map(as_estimator, items)]
 
 
 def _defaults(setting: Setting[Any, Any]) -> tuple[str, ...]:

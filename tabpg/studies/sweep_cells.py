@@ -6,7 +6,6 @@ import inspect
 import itertools
 import math
 import platform
-import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +21,7 @@ from tabpg.display import builtin
 from tabpg.errors import TabpgError, TooLargeError, suggest
 from tabpg.estimators.base import Estimator
 from tabpg.estimators.custom import Custom
-from tabpg.estimators.specs import as_estimator
+from tabpg.estimators.specs import alternatives, as_estimator
 from tabpg.lazy import cached_property
 from tabpg.studies.learning.methods import as_method
 
@@ -103,10 +102,12 @@ def make_cells(
     """Every combination. A model or a spec that is not valid is refused before any work."""
     known = setting_names(job)
     for key in grid.keys() - known:
-        raise TabpgError(f"A sweep of {job} has no setting {key!r}. {suggest(key, known)}")
+        raise TabpgError(
+            f"A sweep of {job} has no setting {key!r}. {suggest(key, known, len(known))}"
+        )
     axes = {key: _axis(value, key) for key, value in grid.items()}
     seeds = _axis(seeds if isinstance(seeds, Iterable) else range(whole(seeds, "seeds")), "seeds")
-    items = [item for given in _axis(estimators, "estimators") for item in _expanded(given)]
+    items = [item for given in _axis(estimators, "estimators") for item in alternatives(given)]
     sources = _axis(list(models.values()) if isinstance(models, Mapping) else models, "models")
     _limit(math.prod(map(len, [sources, items, seeds, *axes.values()])))
     seeds = [whole(first, "seed", least=0) + whole(seed, "seeds", least=0) for seed in seeds]
@@ -167,16 +168,6 @@ def _axis(value: Any, name: str) -> Any:
 
 def _product(axes: Mapping[str, Any]) -> list[Record]:
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-
-
-def _expanded(estimator: Any) -> list[Any]:
-    """A spec for each choice from its braces, as in gae:lam={0,0.9}."""
-    if not isinstance(estimator, str):
-        return [estimator]
-    parts = re.split(r"\{([^{}]*)\}", estimator)
-    choices = [part.split(",") if index % 2 else [part] for index, part in enumerate(parts)]
-    _limit(math.prod(map(len, choices)))
-    return ["".join(chosen) for chosen in itertools.product(*choices)]
 
 
 def _limit(cells: int) -> None:

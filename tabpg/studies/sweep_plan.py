@@ -31,7 +31,10 @@ def read_plan(path: Path) -> dict[str, Any]:
     known = [*_OWN_KEYS, *setting_names(plan["job"])]
     for key, value in content.items():
         if key.lower() not in known:
-            raise error(key, f"a plan for {plan['job']} has no key {key!r}. {suggest(key, known)}")
+            raise error(
+                key,
+                f"a plan for {plan['job']} has no key {key!r}. {suggest(key, known, len(known))}",
+            )
         if sum(other.lower() == key.lower() for other in content) > 1:
             raise error(key, f"{key} is given twice. Keep one.")
         values = value if isinstance(value, list) else [value]

@@ -26,7 +26,7 @@ from tabpg.studies.sweep_cells import FORMAT, Cell, Record, make_cells, outcome,
 RESULTS = "results.csv"
 _IN_FLIGHT = 512
 _SHOWN_CELLS = 30
-_SHOWN_FIGURES = ("J", "gap", "verdict", "total_variance", "steps_needed")
+_SHOWN_FIGURES = ("J", "gap", "verdict", "exact_total_variance", "sample_error", "steps_needed")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -127,11 +127,7 @@ def _tidy(cell: Cell, result: Record) -> list[Record]:
     origin = {"error": result["error"], "cell": cell.key, "model_hash": cell.case.mdp.fingerprint}
     origin |= {f"{name}_version": version for name, version in result["versions"].items()}
     settings = cell.describe()
-    # A comparison's `error` is a distance, and here that word is the cell's failure.
-    rows = [
-        {"sample_error" if k == "error" else k: v for k, v in r.items()} for r in result["rows"]
-    ]
-    return [settings | row | origin | {"format": FORMAT} for row in rows]
+    return [settings | row | origin | {"format": FORMAT} for row in result["rows"]]
 
 
 def _finishing(

@@ -140,3 +140,36 @@ def test_a_table_prints_under_a_windows_code_page():
     command = [sys.executable, "-m", "tabpg", "list"]
     output = subprocess.check_output(command, env={"PYTHONIOENCODING": "cp1252"})
     assert "─" in output.decode("utf-8")
+
+
+MACHINE = ["new,run,worn,1,1", "new,fix,new,1,0", "worn,fix,new,1,-1", "worn,run,worn,1,-2"]
+
+
+def write_csv(path, rows):
+    path.write_text("\n".join(["state,action,next_state,probability,reward", *rows]))
+
+
+def test_trained_parameters_follow_their_names_when_a_csv_file_is_sorted(cli, tmp_path):
+    write_csv(tmp_path / "first.csv", MACHINE)
+    write_csv(tmp_path / "sorted.csv", [MACHINE[index] for index in (2, 3, 1, 0)])
+    write_csv(tmp_path / "other.csv", [row.replace("worn", "old") for row in MACHINE])
+    run = answer(cli, "train first.csv -e exact --seeds 2 --updates 5 --out run.npz")
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    for saved in ("run.npz:1", "run.json:1"):
+        assert answer(cli, f"solve sorted.csv --theta {saved}")["J"] == pytest.approx(
+            run["J"][1][-1]
+        )
+        assert "no parameters for 'old'" in cli(f"solve other.csv --theta {saved}")[2][0]
+
+
+def test_a_csv_models_assumed_start_and_likely_slips_are_stated(cli, tmp_path):
+    write_csv(tmp_path / "slip.csv", [*MACHINE, "new,idle,wornn,1,0"])
+    shown = cli("show slip.csv")[1]
+    assert '"wornn" a slip for "worn"' in shown and "start is uniform" in shown
+    assert "start is uniform" not in cli("show slip.csv --start new")[1]
+
+
+def test_compare_takes_a_users_function_and_alternatives(cli, tmp_path):
+    (tmp_path / "mine.py").write_text("def myopic(batch):\n    return batch.rewards\n")
+    rows = answer(cli, "compare forest --horizon 3 -e mine.py:myopic -e gae:lam={0,1} -n 50")
+    assert [row["verdict"] for row in rows["estimators"]] == ["biased", "unbiased", "unbiased"]

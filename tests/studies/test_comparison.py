@@ -28,7 +28,7 @@ def test_a_row_holds_what_sample_and_moments_give():
     assert pytest.approx(-12) == result.J
     assert row.error == pytest.approx(np.linalg.norm(row.mean - [2, -2]) / np.sqrt(8))
     assert row.episodes_needed == pytest.approx(row.exact_total_variance / (0.01 * 8), abs=1)
-    assert row.steps_needed == pytest.approx(12 * row.episodes_needed, rel=0.05)
+    assert row.steps_needed == 12 * row.episodes_needed
     assert json.loads(json.dumps(result.to_dict()))["estimators"][0]["name"] == row.name
 
 
@@ -99,3 +99,11 @@ def test_a_sample_that_saw_no_reward_does_not_promise_a_cheap_estimate():
 def test_a_comparison_can_be_pickled():
     result = tabpg.compare(naive.tiny_model(), None, ["gae", "rloo", "spsa"], n=100)
     assert repr(pickle.loads(pickle.dumps(result))) == repr(result)
+
+
+def test_a_mapping_labels_the_rows():
+    result = tabpg.compare(naive.tiny_model(), None, {"theirs": "gae", "mine": "reinforce"}, n=100)
+    assert [record["estimator"] for record in result.records] == ["theirs", "mine"]
+    assert result["mine"].sample.name == "reinforce"
+    with pytest.raises(tabpg.EstimatorError, match="Did you mean 'mine'"):
+        result["mien"]

@@ -69,6 +69,7 @@ class Training(Plottable):
         *("model", "objective", "name", "optimizer", "rate", "batch", "entropy", "seed", "seeds"),
         *("updates", "theta", "J", "optimum", "gap", "gradient_norm", "steps", "diverged"),
         *("divergences", "bias", "variance", "thetas", "critic", "notes"),
+        *("observation_names", "action_names"),
     )
 
     @property
@@ -78,6 +79,15 @@ class Training(Plottable):
     @property
     def objective(self) -> str:
         return self.mdp.objective
+
+    @property
+    def observation_names(self) -> tuple[str, ...] | None:
+        """With `action_names`, what lets saved parameters be matched to a model by name."""
+        return getattr(self.mdp, "table_names", {}).get("observation_names")
+
+    @property
+    def action_names(self) -> tuple[str, ...] | None:
+        return getattr(self.mdp, "action_names", None)
 
     @property
     def seeds(self) -> int:
