@@ -37,7 +37,7 @@ Study = Callable[[bool], Result]
 def panels(columns: int, rows: int = 1, height: float = 3.5, **sharing: Any) -> tuple[Figure, Any]:
     """A figure as wide as a page, and its axes in reading order."""
     figure = Figure((3.9 * columns if columns < 3 else 10.5, height * rows), layout="constrained")
-    figure.set_layout_engine("constrained", wspace=0.05, hspace=0.06)
+    figure.set_layout_engine("constrained", wspace=0.05, hspace=0.06, w_pad=0.07, h_pad=0.07)
     return figure, figure.subplots(rows, columns, **sharing).ravel()
 
 
@@ -47,21 +47,20 @@ def label(ax: Axes, point: str, setting: str, x: str, y: str, grid: Any = "both"
     ax.set_xlabel(x)
     if isinstance(locator := ax.xaxis.get_major_locator(), AutoLocator):
         locator.set_params(nbins=6)  # The studies' numbers are short, so more of them fit.
-    ax.set_title(point, loc="left", fontsize=style.LARGE, pad=19)
+    ax.set_title(point, loc="left", fontsize=style.font("title"), pad=10 + style.font())
     style.remark(ax, setting, (0, 1), xycoords="axes fraction", xytext=(0, 9), color=style.MUTED)
 
 
 def key(ax: Axes, where: str, **keywords: Any) -> None:
     """A legend inside the axes."""
-    look = {"fontsize": style.SMALL, "title_fontsize": style.SMALL, "labelspacing": 0.3}
-    frame = {"edgecolor": "none", "framealpha": 0.85, "borderpad": 0.2, "alignment": "left"}
-    ax.legend(loc=where, **(look | frame | keywords))
+    look: style.Look = {"fontsize": style.font("key"), "title_fontsize": style.font("key")}
+    ax.legend(**style.KEY_INSIDE | look | {"loc": where, "alignment": "left"} | keywords)
 
 
 def shared_key(ax: Axes, columns: int) -> None:
     """One legend under the whole figure, for the series of `ax`."""
     entries = ax.get_legend_handles_labels()
-    look = {"fontsize": style.SMALL, "frameon": False, "handlelength": 2.8}
+    look: style.Look = {"fontsize": style.font("key"), "frameon": False, "handlelength": 2.8}
     ax.figure.legend(*entries, loc="outside lower center", ncols=columns, **look)
 
 

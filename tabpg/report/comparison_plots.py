@@ -50,8 +50,9 @@ def _landscape_of_rows(
     setting, compared = rows[0].sample.setting, {row.name: row.sample.estimator for row in rows}
     if estimator is None and setting.policy.size > 1:
         estimator = rows[0].name
-    chosen = compared.get(estimator, estimator) if isinstance(estimator, str) else estimator
-    landscape_plots.around(ax, setting, chosen, batch, parameters, limits)
+    name = estimator if isinstance(estimator, str) and estimator in compared else None
+    chosen = estimator if name is None else compared[name]
+    landscape_plots.around(ax, setting, chosen, batch, parameters, limits, name)
 
 
 def _landscape_of_moments(

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import FuncFormatter, LogFormatter
 
 from tabpg.arrays import Floats, whole
 from tabpg.errors import TabpgError
@@ -17,8 +16,9 @@ from tabpg.estimators.setting import Setting
 from tabpg.exact.solution import largest
 from tabpg.report import style
 from tabpg.report.kinds import one_of
-from tabpg.report.overview_plots import Rows, has_yardstick, total_variance
+from tabpg.report.overview_plots import Rows, has_yardstick, total_variance, undersampled
 from tabpg.report.resampling import Resampler
+from tabpg.report.series import Pen, pens
 from tabpg.report.wording import target_word
 
 MOST_NAMED, MOST_DRAWN = 8, 5000
@@ -27,16 +27,27 @@ REPEATS = 40
 
 class Series(NamedTuple):
     name: str
+    pen: Pen
     target: Floats
     mean: Floats
     reach: Floats | None = None
 
 
-def estimates(ax: Axes, rows: Rows) -> None:
+class _MinorPercent(LogFormatter):
+    """Labels the minor ticks that Matplotlib would, on an axis of less than a decade."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return super().__call__(x, pos) and f"{x:,g}%"
+
+
+def estimates(ax: Axes, rows: Rows, colours: Any = None) -> None:
     """Each sample's mean, with two standard errors."""
     series = [
-        Series(row.name, row.target, row.mean, None if row.stderr is None else 2 * row.stderr)
-        for row in rows
+        Series(
+            row.name + " (sample too small)" * row.missed_events,
+            *(pen, row.target, row.mean, None if row.stderr is None else 2 * row.stderr),
+        )
+        for row, pen in zip(rows, pens(ax, [row.name for row in rows], colours), strict=True)
     ]
     sizes = sorted({row.n for row in rows})
     n = f"{sizes[0]:,}" + (f" to {sizes[-1]:,}" if len(sizes) > 1 else "")
@@ -44,9 +55,10 @@ def estimates(ax: Axes, rows: Rows) -> None:
     _against_truth(ax, rows[0].sample.setting, series, f"mean of {n} estimates", target)
 
 
-def expected(ax: Axes, moments: Moments) -> None:
+def expected(ax: Axes, moments: Moments, colours: Any = None) -> None:
     """The exact mean, so that any distance from the truth is bias."""
-    series = [Series(moments.name, moments.target, moments.mean)]
+    (pen,) = pens(ax, [moments.name], colours)
+    series = [Series(moments.name, pen, moments.target, moments.mean)]
     target = target_word([moments.estimator.target_name])
     _against_truth(ax, moments.setting, series, "exact mean", target)
 
@@ -64,20 +76,20 @@ def _against_truth(
         _by_parameter(ax, setting, series, target)
         what += "" if series[0].reach is None else " ± 2 standard errors"
         style.label(ax, title, what, "parameter", setting.mdp, grid="x")
-    style.legend(ax)
+    style.legend(ax, headroom=1 if size > MOST_NAMED else None)
 
 
 def _by_parameter(
     ax: Axes, setting: Setting[Any, Any], series: Sequence[Series], target: str
 ) -> None:
     size, gap = setting.policy.size, 0.8 / len(series)
-    for index, (name, truth, mean, reach) in enumerate(series):
+    for index, (name, pen, truth, mean, reach) in enumerate(series):
         y = np.arange(size) + gap * (index - (len(series) - 1) / 2)
         key = "" if index else f"true {target}"
         ax.vlines(truth.ravel(), y - gap / 2, y + gap / 2, color=style.INK, label=key, zorder=3)
         if reach is not None:
-            ax.hlines(y, (mean - reach).ravel(), (mean + reach).ravel(), color=style.colour(index))
-        ax.plot(mean.ravel(), y, **style.points(index), markersize=5, label=name)
+            ax.hlines(y, (mean - reach).ravel(), (mean + reach).ravel(), color=pen.colour)
+        ax.plot(mean.ravel(), y, **pen.points, markersize=5, label=name)
     names = [setting.policy.parameter_name(index) for index in range(size)]
     style.name_rows(ax, names, min(0.25 + 0.1 * len(series), 5 / size))
 
@@ -87,8 +99,8 @@ def _on_the_diagonal(ax: Axes, series: Sequence[Series], shown: list[int], targe
     errors = [norm(each.mean - each.target) for each in series]
     # The noisiest go at the back, where they hide nothing.
     depths = 2 - np.argsort(np.argsort(errors)) / (2 * len(series))
-    for index, (name, truth, mean, _) in enumerate(series):
-        look: style.Look = style.points(index) | {
+    for index, (name, pen, truth, mean, _) in enumerate(series):
+        look: style.Look = pen.points | {
             "markersize": 3 if crowded else 4.5,
             "mew": 0,
             "alpha": 0.75,
@@ -100,15 +112,20 @@ def _on_the_diagonal(ax: Axes, series: Sequence[Series], shown: list[int], targe
 
 
 def error(
-    ax: Axes, rows: Rows, x: str = "estimates", sizes: Any = None, repeats: int | None = None
+    ax: Axes,
+    rows: Rows,
+    x: str = "estimates",
+    sizes: Any = None,
+    repeats: int | None = None,
+    colours: Any = None,
 ) -> None:
     """Root mean squared error: a line from the moments, and markers from fresh samples."""
     by_steps = one_of(x, "x", ("estimates", "steps")) == "steps"
     affordable = min(max(min(row.n for row in rows) // 14, 4), REPEATS)
     repeats = affordable if repeats is None else whole(repeats, "repeats")
     relative = has_yardstick(rows)
-    keys, errors = [], []
-    for index, row in enumerate(rows):
+    errors = []
+    for row, pen in zip(rows, pens(ax, [row.name for row in rows], colours), strict=True):
         counts = _default_sizes(row.n // repeats) if sizes is None else _given_sizes(sizes)
         unit = norm(row.target) / 100 if relative else 1.0
         each = max(row.steps, 1) / row.n if by_steps else 1.0
@@ -118,16 +135,17 @@ def error(
             for count in counts
         ]
         errors.append(np.array(sampled) / math.sqrt(repeats) / unit)
-        ax.plot(each * np.array(counts), errors[-1], **style.points(index), markersize=4.5)
+        ax.plot(each * np.array(counts), errors[-1], **pen.points, markersize=4.5)
         smooth = np.geomspace(counts[0], counts[-1], 100)
-        ax.plot(each * smooth, _predicted_error(row, smooth) / unit, **style.line(index))
-        name = row.name + (" (line from the sample)" if row.exact_variance is None else "")
-        keys.append(Line2D([], [], **style.points(index) | style.line(index), ms=4.5, label=name))
+        # The line's own marker shows only in a key.
+        look: style.Look = {"markersize": 4.5, "markevery": [], "label": _line_name(row)}
+        ax.plot(each * smooth, _predicted_error(row, smooth) / unit, **pen.marked_line, **look)
     ax.set_xscale("log")
     if any(sampled.any() for sampled in errors):
         ax.set_yscale("log", nonpositive="mask")
     if relative:
         ax.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{share:,g}%"))
+        ax.yaxis.set_minor_formatter(_MinorPercent())
     exact = "exact" if all(row.exact_variance is not None for row in rows) else "predicted"
     share = f" / |{target_word(row.target_name for row in rows)}|" if relative else ""
     style.label(
@@ -137,7 +155,15 @@ def error(
         f"root mean squared error{share}",
         rows[0].sample.setting.mdp,
     )
-    style.legend(ax, keys)
+    style.legend(ax, headroom=0.8)  # The lines fall away from the key.
+
+
+def _line_name(row: Any) -> str:
+    if undersampled(row):
+        return f"{row.name} (no line: sample too small)"
+    if row.verdict == "consistent":
+        return f"{row.name} (sampled line, with no batch bias)"
+    return row.name + " (line from the sample)" * (row.exact_variance is None)
 
 
 def _predicted_error(row: Any, counts: Floats) -> Floats:

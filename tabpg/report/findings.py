@@ -10,12 +10,21 @@ import numpy as np
 from tabpg.display import Summary, percent, rounded
 from tabpg.errors import TooLargeError
 from tabpg.estimators.base import Estimator
+from tabpg.estimators.custom import Custom
 from tabpg.estimators.figures import norm
-from tabpg.estimators.likelihood import GPOMDP, LikelihoodRatio, Reinforce
+from tabpg.estimators.likelihood import GPOMDP, Reinforce
+from tabpg.estimators.model_based import ModelBased
 from tabpg.estimators.setting import Setting
+from tabpg.estimators.weak import WeakDerivative
 from tabpg.models.mdp import MDP
-from tabpg.report.overview_plots import bias_share, has_yardstick, total_variance
-from tabpg.report.wording import amount, listed
+from tabpg.report.overview_plots import (
+    bias_share,
+    has_yardstick,
+    judged_by_limit,
+    total_variance,
+    undersampled,
+)
+from tabpg.report.wording import amount, listed, target_word
 from tabpg.sampling.estimates import sample
 from tabpg.studies.assessment import Assessment
 from tabpg.studies.comparison import Comparison
@@ -43,46 +52,90 @@ def about_the_policy(solution: Any, optimum: Any) -> str:
 
 def about_the_estimators(comparison: Comparison) -> Iterator[str]:
     rows = comparison.estimators
-    yield from _by_cost(rows) if has_yardstick(rows) else _by_variance(rows)
-    biased = [row for row in rows if row.verdict == "biased"]
-    if biased:
-        names = listed([row.name + _size_of_bias(row) for row in biased], "and")
-        yield f"{names} {'are' if len(biased) > 1 else 'is'} biased."
-    if all(row.moments is not None and row.verdict == "unbiased" for row in rows):
+    if known := [row for row in rows if not undersampled(row)]:
+        yield from _by_cost(known, len(rows)) if has_yardstick(rows) else _by_variance(known)
+    if unknown := [row.name for row in rows if undersampled(row)]:
+        yield (
+            f"What {_are(unknown, 'costs', 'cost')} is unknown, as the sample missed the rare "
+            "events that make up the variance. Use a larger n."
+        )
+    yield from _by_bias(rows)
+
+
+def _by_bias(rows: Sequence[Assessment]) -> Iterator[str]:
+    if biased := [row.name + _size_of_bias(row) for row in rows if row.verdict == "biased"]:
+        yield f"{_are(biased)} biased."
+    if consistent := [row.name for row in rows if row.verdict == "consistent"]:
+        yield (
+            f"{_are(consistent)} consistent: a finite batch has a bias, which a large one removes. "
+            "The cost of a 10% error leaves that bias out."
+        )
+    if biased or consistent:
+        return
+    if all(row.moments is not None for row in rows):
         yield f"{'Every estimator here' if len(rows) > 1 else rows[0].name} is exactly unbiased."
-    elif not biased:
-        yield "No bias was found, but a small one could hide in the samples."
+    else:
+        size = "even a large" if any(map(undersampled, rows)) else "a small"
+        yield f"No bias was found, but {size} one could hide in the samples."
+
+
+def _are(names: Sequence[str], singular: str = "is", plural: str = "are") -> str:
+    return f"{listed(names, 'and')} {plural if len(names) > 1 else singular}"
 
 
 def _size_of_bias(row: Assessment) -> str:
     share = bias_share(row)
-    return "" if share is None else f" (by {percent(share)}{', sampled' * (row.moments is None)})"
+    how = " in the limit" if judged_by_limit(row) else ", sampled" * (row.moments is None)
+    return "" if share is None else f" (by {percent(share)}{how})"
 
 
-def _by_cost(rows: Sequence[Assessment]) -> Iterator[str]:
-    able = sorted((row for row in rows if row.steps_needed < math.inf), key=_cost)
-    if not able:
-        yield "No estimator here reaches a 10% error, however large its sample."
+def _by_cost(rows: Sequence[Assessment], compared: int) -> Iterator[str]:
+    """The best that a learner can run, and then the best with each thing that a learner lacks."""
+    by_need: dict[str, list[Assessment]] = {}
+    for row in sorted((row for row in rows if row.steps_needed < math.inf), key=_cost):
+        by_need.setdefault(_need(row.sample.estimator), []).append(row)
+    which = "here" if len(rows) == compared else "of known cost"
+    if not by_need:
+        yield f"No estimator {which} reaches a 10% error, however large its sample."
         return
-    best = [row for row in able if _cost(row) <= (1 + TIE) * _cost(able[0])]
-    sentence = f"a 10% error takes about {_steps(able[0], 'environment step')}"
-    if able[-1] not in best:
-        sentence += f", against {_steps(able[-1])} for {able[-1].name}"
-    names = listed([row.name for row in best], "or")
-    yield f"Use {names}: {sentence}." if len(rows) > 1 else f"With {names}, {sentence}."
-    if all(_is_given_the_truth(row.sample.estimator) for row in best):
-        sentence = "That figure relies on exact knowledge of the model, which a learner lacks."
-        for row in able:
-            estimator = row.sample.estimator
-            if isinstance(estimator, LikelihoodRatio) and not _is_given_the_truth(estimator):
-                sentence += f" The best that needs none is {row.name}, at {_steps(row)}."
-                break
-        yield sentence
+    if usable := by_need.pop("", []):
+        sentence = f"a 10% error takes about {_steps(usable[0], 'environment step')}"
+        if usable[-1] not in _cheapest(usable):
+            sentence += f", against {_steps(usable[-1])} for {_name(usable[-1])}"
+        names = _cheapest_names(usable)
+        if by_need:
+            yield f"Use {names}, the best {which} that a learner can run: {sentence}."
+        else:
+            yield f"Use {names}: {sentence}." if len(rows) > 1 else f"With {names}, {sentence}."
+    else:
+        yield f"No estimator {which} is sure to reach a 10% error with only what a learner has."
+    for need, able in by_need.items():
+        sentence = f"Given {need}, {_cheapest_names(able)} would take "
+        if not usable:
+            yield f"{sentence}about {_steps(able[0], 'environment step')}."
+        elif (share := _cost(able[0]) / _cost(usable[0])) < 1 - TIE:
+            yield f"{sentence}{_steps(able[0])}, or {amount(1 / share)} times fewer."
+        else:
+            yield f"{sentence}{_steps(able[0])}, which is no better."
+
+
+def _cheapest(ranked: Sequence[Assessment]) -> list[Assessment]:
+    return [row for row in ranked if _cost(row) <= (1 + TIE) * _cost(ranked[0])]
+
+
+def _cheapest_names(ranked: Sequence[Assessment]) -> str:
+    return listed([_name(row) for row in _cheapest(ranked)], "or")
+
+
+def _name(row: Assessment) -> str:
+    """With its target, where that is not the gradient."""
+    target = target_word([row.target_name])
+    return row.name + f" (for the {target})" * (target != "gradient")
 
 
 def _by_variance(rows: Sequence[Assessment]) -> Iterator[str]:
     sentence = "The truth is 0 here, so no error is small beside it."
-    if fair := [row for row in rows if row.verdict != "biased"]:
+    if fair := [row for row in rows if row.verdict not in ("biased", "consistent")]:
         best = min(fair, key=total_variance)
         sentence += (
             f" Of the estimators that show no bias, {best.name} has the least variance, "
@@ -100,11 +153,21 @@ def _steps(row: Assessment, unit: str = "step") -> str:
     return f"{amount(count)} {unit}{'s' * (count != 1)}"
 
 
-def _is_given_the_truth(estimator: Estimator) -> bool:
-    """A critic is exact unless one is given, and a baseline that has a name is worked out."""
-    exact_critic = getattr(estimator, "critic", ...) is None
-    named_baseline = isinstance(getattr(estimator, "baseline", None), str)
-    return exact_critic or named_baseline or estimator.name == "model-based"
+def _need(estimator: Estimator) -> str:
+    """What the estimator is given besides episodes, if anything."""
+    if isinstance(estimator, ModelBased):
+        return "the model's derivatives, which a learner lacks"
+    if getattr(estimator, "critic", ...) is None:  # A critic is exact unless one is given.
+        if isinstance(estimator, Custom):
+            return "an exact critic (which matters only if the function reads it)"
+        return "an exact critic, which a learner lacks"
+    if isinstance(getattr(estimator, "baseline", None), str):
+        return "an exact baseline, which a learner must estimate"
+    if isinstance(estimator, WeakDerivative):
+        return "a simulator that can branch from any state"
+    if getattr(estimator, "common", False):
+        return "a simulator that can repeat its random numbers"
+    return ""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ def draw(kinds: Kinds, subject: Any, ax: Axes | None, options: Mapping[str, Any]
     """Draw the kind that `options` names. New axes come from pyplot, so that they can be shown."""
     options = dict(options)
     kind = one_of(options.pop("kind", next(iter(kinds))), "kind", kinds)
-    known = [*list(inspect.signature(kinds[kind]).parameters)[2:], "kind", "title"]
+    known = [*list(inspect.signature(kinds[kind]).parameters)[2:], "kind", "title", "legend"]
     for key in options.keys() - set(known):
         raise TabpgError(f"The {kind} plot has no option {key!r}. {suggest(key, known)}")
     if ax is None:
@@ -25,6 +25,7 @@ def draw(kinds: Kinds, subject: Any, ax: Axes | None, options: Mapping[str, Any]
     if not isinstance(ax, Axes):
         raise TabpgError(f"ax is {ax!r}; it must be Matplotlib axes. Choose a plot with kind=.")
     title = options.pop("title", None)
+    style.place_legend(ax, options.pop("legend", True))
     kinds[kind](ax, subject, **options)
     if title is not None:
         style.heading(ax, *str(title).splitlines())

@@ -32,8 +32,9 @@ def around(
     batch: int | None = None,
     parameters: Any = None,
     limits: Any = None,
+    label: str | None = None,
 ) -> None:
-    """The landscape near a policy, with its other parameters held still."""
+    """The landscape near a policy, its other parameters held still. `label` names the estimator."""
     policy = setting.policy
     if isinstance(policy.source, Direct):
         raise PolicyError("A Direct policy's probabilities cannot move one by one. Use Softmax.")
@@ -53,7 +54,7 @@ def around(
         "markeredgewidth": 0.6,
     }
     ax.plot(*place, **look, color=style.colour(2), linestyle="none", zorder=6, label="the policy")
-    _draw(ax, found, pair, setting, estimator, batch)
+    _draw(ax, found, pair, setting, estimator, batch, label)
 
 
 def of_result(
@@ -74,6 +75,7 @@ def _draw(
     setting: Setting[Any, Any] | None,
     estimator: Any,
     batch: int | None,
+    label: str | None = None,
 ) -> None:
     J, thetas = found.J.ravel(), found.thetas.reshape(found.J.size, -1)
     if not np.isfinite(J).any():
@@ -110,7 +112,7 @@ def _draw(
             update_field.update_at(_moved(setting, thetas[point]), estimator, varying, seed)
             for seed, point in enumerate(chosen)
         ]
-        keys = update_field.draw_updates(*field, updates, estimator.spec, batch)
+        keys = update_field.draw_updates(*field, updates, label or estimator.spec, batch)
     ax.set(xlim=places[grid[0, [0, -1]], 0], ylim=places[grid[[0, -1], 0], 1])
     style.resize(ax, height=style.inches_across(ax) + 1.1)
     title = "J, and arrows scaled point by point"

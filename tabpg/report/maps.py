@@ -143,7 +143,7 @@ def _symbols(
             )
             look: style.Look = {
                 "color": ink,
-                "fontsize": min(30 / side + 4, style.SMALL),
+                "fontsize": min(30 / side + 4, style.font()),
                 "weight": "bold",
             }
             ax.text(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,6 +12,7 @@ from tabpg.display import percent
 from tabpg.estimators.figures import norm
 from tabpg.report import style
 from tabpg.report.resampling import Resampler
+from tabpg.report.series import pens
 from tabpg.report.wording import amount, target_word
 from tabpg.studies.assessment import Assessment
 
@@ -19,9 +21,12 @@ REPEATS = 100
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
-def overview(ax: Axes, rows: Rows, batch: int | None = None, repeats: int | None = None) -> None:
+def overview(
+    ax: Axes, rows: Rows, batch: int | None = None, repeats: int | None = None, colours: Any = None
+) -> None:
     """`spread` on the left and `cost` on the right, in the space that `ax` had."""
-    style.resize(ax, width=7.2 + 0.12 * min(max(24, *(len(row.name) for row in rows)), 44))
+    longest = min(max(24, *(len(row.name) for row in rows)), 44)
+    style.resize(ax, width=(7.2 + 0.12 * longest) * max(style.zoom(), 1))
     if spec := ax.get_subplotspec():
         halves = spec.subgridspec(1, 2, width_ratios=(3, 2), wspace=0.04)
         ax.set_subplotspec(halves[0])
@@ -30,14 +35,16 @@ def overview(ax: Axes, rows: Rows, batch: int | None = None, repeats: int | None
         x, y, width, height = ax.get_position().bounds
         ax.set_position((x, y, 0.56 * width, height))
         beside = ax.figure.add_axes((x + 0.6 * width, y, 0.4 * width, height))
-    spread(ax, rows, batch, repeats)
+    spread(ax, rows, batch, repeats, colours)
     cost(beside, rows)
     beside.tick_params(labelleft=False)
     beside.set_ylabel("")
     style.heading(beside, _cost_title(rows), "(less is better)")
 
 
-def spread(ax: Axes, rows: Rows, batch: int | None = None, repeats: int | None = None) -> None:
+def spread(
+    ax: Axes, rows: Rows, batch: int | None = None, repeats: int | None = None, colours: Any = None
+) -> None:
     """Fresh batch means, each reduced to its length along the target."""
     # Unless asked, the plot draws no more than the comparison did.
     fewest = min(row.n for row in rows)
@@ -48,17 +55,18 @@ def spread(ax: Axes, rows: Rows, batch: int | None = None, repeats: int | None =
     relative = has_yardstick(rows)
     noisiest = int(np.argmax(sum(row.variance for row in rows)))
     jitter = 0.56 * (np.arange(repeats) * _GOLDEN % 1 - 0.5)
-    for index, row in enumerate(rows):
+    names = [row.name for row in rows]
+    for index, (row, pen) in enumerate(zip(rows, pens(ax, names, colours), strict=True)):
         means = Resampler.after(row.sample).means(batch, repeats)
         if relative:
             size = norm(row.target)
             places = [np.vdot(mean / size, row.target / size) for mean in means]
         else:
             places = [(mean - row.target).flat[noisiest] for mean in means]
-        ax.plot(places, index + jitter, **style.points(index), markersize=3.6, alpha=0.6, mew=0)
+        ax.plot(places, index + jitter, **pen.points, markersize=3.6, alpha=0.6, mew=0)
     truth = float(relative)
     ax.axvline(truth, color=style.INK, linewidth=1.2)
-    style.name_rows(ax, [row.name for row in rows], 0.42)
+    style.name_rows(ax, names, 0.42)
     ax.set_ylim(top=-1.0)
     left, right = ax.get_xlim()
     ax.set_xlim(left, max(right, truth + 0.75 * (truth - left)))  # Room for the remark.
@@ -73,11 +81,13 @@ def spread(ax: Axes, rows: Rows, batch: int | None = None, repeats: int | None =
         ax.xaxis.set_major_formatter("{x:.3g}")
     style.label(ax, title, along, "estimator", setting.mdp, grid="x")
     ax.locator_params(
-        axis="x", nbins=max(int(style.inches_across(ax) / 0.4), 4), steps=[1, 2, 5, 10]
+        axis="x",
+        nbins=max(int(style.inches_across(ax) / (0.4 * style.zoom())), 4),
+        steps=[1, 2, 5, 10],
     )
 
 
-def cost(ax: Axes, rows: Rows) -> None:
+def cost(ax: Axes, rows: Rows, colours: Any = None) -> None:
     """The environment steps that a 10% error needs, or the variance where the target is 0."""
     relative = has_yardstick(rows)
     values = [np.ceil(row.steps_needed) if relative else total_variance(row) for row in rows]
@@ -85,17 +95,22 @@ def cost(ax: Axes, rows: Rows) -> None:
     low, high = math.log10(min(shown)), math.log10(max(shown))
     left = 10.0 ** math.floor(low - 0.3)
     ax.set(xscale="log", xlim=(left, 10 ** (high + 0.45 * (high - math.log10(left)) + 0.4)))
-    for index, (row, value) in enumerate(zip(rows, values, strict=True)):
+    names, zoom = [row.name for row in rows], style.zoom()
+    for index, pen in enumerate(pens(ax, names, colours)):
+        row, value = rows[index], values[index]
         drawn = 0 < value < math.inf
         if drawn:
-            ax.hlines(index, left, value, color=style.colour(index), linewidth=2)
-            ax.plot(value, index, **style.points(index), markersize=7)
+            ax.hlines(index, left, value, color=pen.colour, linewidth=2)
+            ax.plot(value, index, **pen.points, markersize=7)
         text = amount(value) if value < math.inf else "never" if relative else "infinite"
+        text = "unknown" if math.isnan(value) else text
         place = (value if drawn else left, index)
         if flaw := _caveat(row):
-            style.remark(ax, flaw, place, xytext=(7, -6), color=style.MUTED, fontsize=8)
-        style.remark(ax, text, place, xytext=(7, 4 if flaw else 0))
-    style.name_rows(ax, [row.name for row in rows], 0.42)
+            style.remark(
+                ax, flaw, place, xytext=(7, -6 * zoom), color=style.MUTED, fontsize=8 * zoom
+            )
+        style.remark(ax, text, place, xytext=(7, 4 * zoom if flaw else 0))
+    style.name_rows(ax, names, 0.42)
     ax.set_ylim(top=-1.0)
     ax.minorticks_off()
     x = "environment steps" if relative else "total variance of one estimate"
@@ -108,12 +123,25 @@ def has_yardstick(rows: Rows) -> bool:
 
 
 def bias_share(row: Assessment) -> float | None:
-    """Exact where that is known, and otherwise the sample's error."""
+    """Exact where that is known, and otherwise that of the limit or else the sample's error."""
+    if row.error is not None and judged_by_limit(row):
+        return norm(np.asarray(row.limit) - row.target) / norm(row.target)
     return row.error if row.moments is None else row.relative_bias
 
 
+def judged_by_limit(row: Assessment) -> bool:
+    return row.limit is not None and row.sampled_verdict != "biased"
+
+
+def undersampled(row: Assessment) -> bool:
+    """Whether the sample missed the rare events, and no exact variance stands in for it."""
+    return math.isnan(row.episodes_needed)
+
+
 def total_variance(row: Assessment) -> float:
-    """Exact where that is known."""
+    """Exact where that is known, and nan where the sample's cannot be believed."""
+    if undersampled(row):
+        return math.nan
     return row.total_variance if row.exact_total_variance is None else row.exact_total_variance
 
 
@@ -134,6 +162,10 @@ def _caveat(row: Assessment) -> str:
     if row.verdict == "biased":
         share = bias_share(row)
         return "biased" if share is None else f"{percent(share)} bias"
+    if undersampled(row):
+        return "sample too small"
+    if row.verdict == "consistent":
+        return "if its batch is large"
     if row.exact_variance is None:
         return "sampled"
     return "infinite variance" if math.isinf(total_variance(row)) else ""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from numbers import Real
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
@@ -86,6 +87,11 @@ def write_report(
     progress: Progress | None = None,
 ) -> Report:
     """Write a page that needs no network. The other arguments are those of `compare`."""
+    if Path(path).suffix.lower() not in (".html", ".htm"):
+        raise TabpgError(
+            f"Cannot write the report to {os.fspath(path)!r}, as it is a web page. End it in .html "
+            "or .htm. For a PDF, print that from a browser."
+        )
     setting, tell = setting_for(mdp, policy), progress or (lambda label, share: None)
     page = _Page(tell)
     page.begin("The model", mdp.summary())
@@ -145,7 +151,7 @@ class _Page:
             # Text stays text, so the browser supplies any letter that Matplotlib's font lacks.
             with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
-                render(ax, file, "svg")
+                render(ax, file, "svg", crop=True)
             svg, title = base64.b64encode(file.getvalue()).decode(), ax.get_title()
             self.sections[-1].pictures.append(_Picture(svg, " ".join(title.split()), caption))
 

@@ -20,26 +20,31 @@ _METADATA: dict[str, Any] = {"png": {}, "svg": {"Date": None}, "pdf": {"Creation
 
 def save_plot(result: Any, path: str | os.PathLike[str], **options: Any) -> None:
     """Draw a result to a .png, .svg or .pdf file. The options are those of its `.plot`."""
-    _format_of(path)
-    save_figure(plot(result, style.new_axes(), **options), path)
+    extension = _format_of(path)
+    ax = plot(result, style.new_axes(), **options)
+    with atomic_write(path) as file:
+        render(ax, file, extension, crop=True)
 
 
 def save_figure(figure: Figure | Axes, path: str | os.PathLike[str]) -> None:
-    """Write a figure, or the figure that holds some axes, to a .png, .svg or .pdf file."""
+    """Write a figure, or the figure that holds some axes, to a .png, .svg or .pdf file.
+
+    The page has the size of the figure.
+    """
     extension = _format_of(path)
     with atomic_write(path) as file:
-        render(figure, file, extension)
+        render(figure, file, extension, crop=False)
 
 
-def render(figure: Figure | Axes, file: BinaryIO, extension: str) -> None:
+def render(figure: Figure | Axes, file: BinaryIO, extension: str, crop: bool) -> None:
     whole: Any = figure.figure.figure if isinstance(figure, Axes) else figure
+    dpi, bbox = matplotlib.rcParams["savefig.dpi"], "tight" if crop else "standard"
     # Many journals refuse the Type 3 fonts that a PDF would otherwise get.
-    with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "tabpg"}):
+    with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "tabpg", "savefig.bbox": bbox}):
         whole.savefig(
             file,
             format=extension,
-            dpi=DOTS_PER_INCH,
-            bbox_inches="tight",
+            dpi=DOTS_PER_INCH if dpi == "figure" else dpi,
             metadata=_METADATA[extension],
         )
 

@@ -1,18 +1,23 @@
-"""The look of every plot, for your own figures too. Nothing here touches Matplotlib's settings."""
+"""The look of every plot, for your own figures too. It follows Matplotlib's font sizes."""
 
 import re
 import textwrap
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import matplotlib
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.legend import Legend
 from matplotlib.ticker import AutoLocator, LogLocator, SymmetricalLogLocator
 from matplotlib.transforms import Transform, offset_copy
 
 from tabpg.display import plain
+from tabpg.errors import TabpgError, suggest
 
 # Six of Okabe and Ito's colours, a wine and a grey. Black is kept for the truth.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#777777")
@@ -20,7 +25,6 @@ MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">")
 DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
 INK, MUTED, FAINT = "#1a1a1a", "#555555", "#e6e6e6"
 SEQUENTIAL, DIVERGING = "viridis", "RdBu"
-SMALL, NORMAL, LARGE = 9, 10, 11
 WIDTH, HEIGHT = 6.0, 4.2
 MOST_VECTOR_POINTS = 2000
 """Beyond this many markers, a vector file should hold them as a picture."""
@@ -28,10 +32,23 @@ Look = dict[str, Any]
 """Keywords for Matplotlib."""
 LITERAL: Look = {"parse_math": False, "usetex": False}
 """Keywords under which Matplotlib draws text as it was typed."""
+KEY_INSIDE: Look = {"edgecolor": "none", "framealpha": 0.85, "borderpad": 0.2, "labelspacing": 0.3}
+"""Keywords for a legend that lies over the plot."""
 
 _LONGEST_NAME = 44
 _CHARACTER_WIDTH = 0.57 / 72  # In inches, per point of font size.
-_SUBPLOT_SHARE = 0.775  # Of a figure's width, before any layout.
+_SUBPLOT_SHARE = 0.775  # Of a figure's width or height, before any layout.
+# A key squeezes a caller's axes if it takes over this share of their height and leaves few inches.
+_MOST_KEY_SHARE, _FEW_INCHES = 0.1, 2.6
+# The setting that sizes each kind of text, and its share of font.size while that is left alone.
+_FONTS: dict[str, tuple[Any, float]] = {
+    "title": ("axes.titlesize", 1.1),
+    "label": ("axes.labelsize", 1.0),
+    "small": ("xtick.labelsize", 0.9),
+    "ytick": ("ytick.labelsize", 0.9),
+    "key": ("legend.fontsize", 0.9),
+}
+_KEY_PLACES: WeakKeyDictionary[Axes, bool | str] = WeakKeyDictionary()
 _UNLABELLED = re.compile(r"_(child|container)\d+|_nolegend_|")
 
 
@@ -48,6 +65,19 @@ def resize(ax: Axes, width: float | None = None, height: float | None = None) ->
     """Set the figure's size in inches, unless the figure is the caller's own."""
     if isinstance(figure := ax.figure, Sheet):
         figure.set_size_inches(width or figure.get_figwidth(), height or figure.get_figheight())
+
+
+def font(role: str = "small") -> float:
+    """The size in points of a "title", a "label", a "key", or "small" text such as a tick's."""
+    setting, share = _FONTS[role]
+    if (size := matplotlib.rcParams[setting]) == matplotlib.rcParamsDefault[setting]:
+        return share * matplotlib.rcParams["font.size"]
+    return FontProperties(size=size).get_size_in_points()
+
+
+def zoom() -> float:
+    """How large small text is beside its usual 9 points. The room left for text follows this."""
+    return font() / 9
 
 
 def colour(index: int) -> str:
@@ -70,14 +100,19 @@ def label(ax: Axes, title: str, x: str, y: str, model: Any = None, grid: Any = "
     `grid` is "x", "y", "both" or None.
     """
     heading(ax, title, *([] if model is None else [model.title]))
-    ax.set_xlabel(_wrapped(ax, x, NORMAL), fontsize=NORMAL, **LITERAL)
-    ax.set_ylabel(plain(y), **_vertical_label(y))
-    ax.tick_params(labelsize=SMALL, color=MUTED)
+    size = font("label")
+    ax.set_xlabel(_wrapped(x, _characters(ax, size)), fontsize=size, **LITERAL)
+    ax.set_ylabel(_upright_lines(ax, y), **_vertical_label(y))
+    ax.tick_params(axis="x", which="both", labelsize=font())
+    ax.tick_params(axis="y", which="both", labelsize=font("ytick"))
+    ax.tick_params(color=MUTED)
+    ax.xaxis.get_offset_text().set_fontsize(font())
+    ax.yaxis.get_offset_text().set_fontsize(font("ytick"))
     ax.spines[["top", "right"]].set_visible(False)
     ax.spines[:].set_color(MUTED)
     ax.set_axisbelow(True)
     # Matplotlib spaces ticks for short numbers, and before a layout has narrowed the axes.
-    count, locator = max(int(inches_across(ax) / 0.8), 3), ax.xaxis.get_major_locator()
+    count, locator = max(int(inches_across(ax) / (0.8 * zoom())), 3), ax.xaxis.get_major_locator()
     if isinstance(locator, AutoLocator):
         locator.set_params(nbins=count)
     elif isinstance(locator, LogLocator | SymmetricalLogLocator):
@@ -87,8 +122,9 @@ def label(ax: Axes, title: str, x: str, y: str, model: Any = None, grid: Any = "
 
 
 def heading(ax: Axes, *lines: str) -> None:
-    text = "\n".join(_wrapped(ax, part, LARGE) for part in lines if part)
-    ax.set_title(text, fontsize=LARGE, **LITERAL)
+    size = font("title")
+    text = "\n".join(_wrapped(part, _characters(ax, size)) for part in lines if part)
+    ax.set_title(text, fontsize=size, **LITERAL)
 
 
 def name_ticks(ax: Axes, axis: str, names: Sequence[str], **text: Any) -> None:
@@ -103,48 +139,73 @@ def name_rows(ax: Axes, names: Sequence[str], inches_each: float = 0.36) -> None
     ax.set_ylim(len(names) - 0.5, -0.5)
     ax.tick_params(axis="y", length=0)
     width = max(ax.figure.figure.get_figwidth(), 3.7 + _width_of_names(ax))
-    resize(ax, width, max(1.7 + inches_each * len(names), 2.6))
+    resize(ax, width, max(1.7 + inches_each * len(names), 2.6) * max(zoom(), 1))
 
 
-def legend(ax: Axes, extra: Sequence[Artist] = ()) -> None:
-    """A key under the axes, to all that has a label, even one that begins with an underscore."""
+def place_legend(ax: Axes, where: Any) -> None:
+    """Say where `legend` puts the key of these axes: True lets it choose, and False is nowhere."""
+    places = ["below", *Legend.codes]
+    if not isinstance(where, bool) and not (isinstance(where, str) and where in places):
+        raise TabpgError(
+            f"legend is {where!r}; give True, False or a place. {suggest(str(where), places)}"
+        )
+    _KEY_PLACES[ax] = where
+
+
+def legend(ax: Axes, extra: Sequence[Artist] = (), headroom: float | None = None) -> None:
+    """A key to all that has a label, even one that begins with an underscore.
+
+    It goes under the axes. Given `headroom`, it goes inside where it would squeeze a figure that
+    cannot grow, and that share of its height is cleared above the data.
+    """
     drawn: list[Any] = [*ax.lines, *ax.patches, *ax.collections, *ax.containers, *extra]
     handles = [item for item in drawn if not _UNLABELLED.fullmatch(item.get_label() or "")]
-    if not handles:
+    where, previous, size = _KEY_PLACES.get(ax, True), ax.get_legend(), font("key")
+    if previous is not None and not where:
+        previous.remove()
+    if not handles or not where:
         return
     names = [shortened(handle.get_label(), 2 * _LONGEST_NAME) for handle in handles]
     # A key that is wider than its axes and their margins would squeeze them.
-    room = _characters(ax, SMALL) + (12 if ax.child_axes else 1)
+    room = _characters(ax, size) + (12 if ax.child_axes else 1)
     columns = max(
         (count for count in (2, 3, 4) if _key_width(names, count) <= room and count <= len(names)),
         default=1,
     )
-    below = _shifted(ax, y=-36 - 12 * ax.get_xlabel().count("\n"))
-    previous = ax.get_legend()
-    key = ax.legend(
-        handles,
-        ["?"] * len(handles),
-        loc="upper center",
-        bbox_to_anchor=(0.5, 0),
-        bbox_transform=below,
-        ncols=columns,
-        fontsize=SMALL,
-        frameon=False,
-        handlelength=2.6,
-        columnspacing=1.2,
-        borderaxespad=0,
-    )
-    for text, name in zip(key.get_texts(), names, strict=True):
-        text.set(text=textwrap.fill(name, room - 6, break_on_hyphens=False), **LITERAL)
+    texts = [_wrapped(name, room - 6) for name in names]
+    row_inches = 0.19 * size / 9
+    inches = row_inches * np.ceil(sum(text.count("\n") + 1 for text in texts) / columns)
+    if where is True:
+        height = _cell(ax)[1]
+        spare = max(_MOST_KEY_SHARE * height, height - _FEW_INCHES)
+        fits = isinstance(ax.figure, Sheet) or inches <= spare
+        where = "below" if fits or headroom is None else "upper right" if headroom else "best"
+        if headroom and not fits:
+            _clear_the_top(ax, headroom * inches * columns)
+    look: Look = {"fontsize": size, "handlelength": 2.6}
+    if where == "below":
+        drop = 12 + 12 * zoom() + 1.2 * font("label") * (1 + ax.get_xlabel().count("\n"))
+        look |= {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "borderaxespad": 0}
+        look |= {"bbox_transform": _shifted(ax, y=-drop), "frameon": False}
+        look |= {"ncols": columns, "columnspacing": 1.2}
+        added = (len(names) if previous is None else 1) / columns
+        resize(ax, height=ax.figure.figure.get_figheight() + row_inches * added)
+        ax.yaxis.label.set_text(_upright_lines(ax, " ".join(ax.get_ylabel().split("\n")), inches))
+    else:
+        # The frame keeps the key's markers from being read as data.
+        look |= KEY_INSIDE | {"loc": where, "edgecolor": "#cccccc", "handletextpad": 0.4}
+        texts = [_wrapped(name, room - 12) for name in names]
+    key = ax.legend(handles, ["?"] * len(handles), **look)
+    key.set_in_layout(where == "below")
+    for text, words in zip(key.get_texts(), texts, strict=True):
+        text.set(text=words, **LITERAL)
     for handle in key.get_lines():  # A crowded plot's markers are too faint to serve as a key.
         handle.set(markersize=max(handle.get_markersize(), 5), alpha=1)
-    added = len(names) / columns if previous is None else 1 / columns
-    resize(ax, height=ax.figure.figure.get_figheight() + 0.19 * added)
 
 
 def remark(ax: Axes, text: str, at: tuple[float, float], **keywords: Any) -> None:
     """Small text just to the right of a point."""
-    defaults: Look = {"xytext": (7, 0), "va": "center", "color": INK, "fontsize": SMALL} | LITERAL
+    defaults: Look = {"xytext": (7, 0), "va": "center", "color": INK, "fontsize": font()} | LITERAL
     ax.annotate(plain(text), at, textcoords="offset points", **(defaults | keywords))
 
 
@@ -153,7 +214,7 @@ def colour_bar(ax: Axes, image: Any, text: str, **keywords: Any) -> None:
     beside = ax.inset_axes((1, 0, 0.04, 1), transform=_shifted(ax, x=8))
     bar = ax.figure.colorbar(image, cax=beside, **keywords)
     bar.set_label(plain(text), **_vertical_label(text))
-    beside.tick_params(labelsize=SMALL)
+    beside.tick_params(labelsize=font("ytick"))
     beside.spines[:].set_visible(False)
 
 
@@ -165,17 +226,37 @@ def shortened(name: str, most: int = _LONGEST_NAME) -> str:
 
 def inches_across(ax: Axes) -> float:
     """About how wide the axes will be, once their labels and any colour bar have made room."""
-    whole = ax.figure.bbox.width / ax.figure.dpi
+    if ax.get_subplotspec() is None:
+        return _cell(ax)[0]
+    return _cell(ax)[0] - _width_of_names(ax) - zoom() * (0.6 + 0.9 * bool(ax.child_axes))
+
+
+def _cell(ax: Axes) -> Any:
+    """The width and height in inches that the axes and their labels may fill."""
+    whole = np.array(ax.figure.bbox.size) / ax.figure.dpi
     if (spec := ax.get_subplotspec()) is None:
-        return ax.get_position().width * whole
-    cell = spec.get_position(ax.figure.figure).width * whole / _SUBPLOT_SHARE
-    return cell - 0.6 - _width_of_names(ax) - 0.9 * bool(ax.child_axes)
+        return ax.get_position().size * whole
+    return spec.get_position(ax.figure.figure).size * whole / _SUBPLOT_SHARE
+
+
+def _clear_the_top(ax: Axes, inches: float) -> None:
+    margins = zoom() * (0.8 + 0.18 * ax.get_title().count("\n"))
+    share = min((inches + 0.1) / max(_cell(ax)[1] - margins, inches), 0.55)
+    scale = ax.yaxis.get_transform()
+    low, high = scale.transform(np.array(ax.get_ylim()))
+    ax.set_ylim(*scale.inverted().transform(np.array([low, low + (high - low) / (1 - share)])))
+
+
+def _upright_lines(ax: Axes, text: str, key_inches: float = 0) -> str:
+    """A y label, in as many lines as the height of the axes asks for."""
+    inches = _cell(ax)[1] - 0.5 * zoom() - key_inches
+    return _wrapped(text, max(int(inches / (font("label") * _CHARACTER_WIDTH)), 14))
 
 
 def _vertical_label(text: str) -> Look:
     """A single letter stays upright, since a V on its side reads as an arrowhead."""
     upright = {"rotation": 0, "labelpad": 8} if len(text) == 1 else {}
-    return {"fontsize": NORMAL} | upright | LITERAL
+    return {"fontsize": font("label")} | upright | LITERAL
 
 
 def _shifted(ax: Axes, x: float = 0, y: float = 0) -> Transform:
@@ -190,7 +271,7 @@ def _key_width(names: list[str], columns: int) -> int:
 def _width_of_names(ax: Axes) -> float:
     """About how many inches the names along the y axis take."""
     names = [text.get_text() for text in ax.get_yticklabels() if not text.get_parse_math()]
-    return max(map(len, names), default=0) * SMALL * _CHARACTER_WIDTH
+    return max(map(len, names), default=0) * font("ytick") * _CHARACTER_WIDTH
 
 
 def _characters(ax: Axes, size: float) -> int:
@@ -198,9 +279,10 @@ def _characters(ax: Axes, size: float) -> int:
     return max(int(inches_across(ax) / (size * _CHARACTER_WIDTH)), 30)
 
 
-def _wrapped(ax: Axes, text: str, size: float) -> str:
-    text, room = plain(text), _characters(ax, size)
-    before, bracket, after = text.rpartition(" (")
-    if len(text) > room and bracket and max(len(before), len(after) + 1) <= room:
-        return f"{before}\n({after}"
+def _wrapped(text: str, room: int) -> str:
+    text = plain(text)
+    for mark in "(/":
+        before, found, after = text.rpartition(f" {mark}")
+        if len(text) > room and found and max(len(before), len(after) + 1) <= room:
+            return f"{before}\n{mark}{after}"
     return textwrap.fill(text, room, break_on_hyphens=False)

@@ -25,9 +25,8 @@ def bars(ax: Axes, names: Sequence[str], values: Floats) -> None:
     low, high = min(finite.min(), 0.0), max(finite.max(), 0.0)
     style.name_rows(ax, names, 0.25)
     # The share of the width that a number needs beyond the end of its bar.
-    share = min(
-        (0.085 * max(len(number(x)) for x in values) + 0.15) / style.inches_across(ax), 0.35
-    )
+    inches = 0.085 * style.zoom() * max(len(number(x)) for x in values) + 0.15
+    share = min(inches / style.inches_across(ax), 0.35)
     left, right = low < 0, finite.max() >= 0
     room = (high - low) * share / (1 - share * (int(left) + int(right))) or 1.0
     ax.set_xlim(low - room * left, high + room * right)
@@ -51,7 +50,8 @@ def cells(
     ax.vlines(np.arange(1, len(columns)) - 0.5, -0.5, len(rows) - 0.5, color="white")
     style.name_rows(ax, rows, 0.27)
     short = [style.shortened(name, 24) for name in columns]
-    upright = 0.075 * len(short) * (max(map(len, short)) + 1) <= style.inches_across(ax) - 0.9
+    inches = 0.075 * len(short) * (max(map(len, short)) + 1) + 0.9
+    upright = inches * style.zoom() <= style.inches_across(ax)
     slant: style.Look = (
         {} if upright else {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
     )
@@ -70,10 +70,10 @@ def write_values(ax: Axes, image: AxesImage, table: Floats, cell_inches: float) 
     places = np.argwhere(~np.ma.getmaskarray(table))
     for digits in (3, 2):
         longest = max((len(number(table[*place], digits)) for place in places), default=1)
-        size = min(72 * cell_inches / (0.64 * longest + 0.5), style.SMALL)
-        if size == style.SMALL:
+        size = min(72 * cell_inches / (0.64 * longest + 0.5), style.font())
+        if size == style.font():
             break
-    for row, column in places if size >= SMALLEST_TEXT else ():
+    for row, column in places if size >= min(SMALLEST_TEXT, style.font()) else ():
         value = table[row, column]
         look: style.Look = {
             "ha": "center",

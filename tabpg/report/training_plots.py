@@ -12,6 +12,7 @@ from tabpg.arrays import Floats, flag, fraction
 from tabpg.errors import TabpgError
 from tabpg.report import style
 from tabpg.report.kinds import Kinds, draw, one_of
+from tabpg.report.series import pens
 from tabpg.studies.learning.result import Training
 
 _Y_LABELS = {
@@ -51,6 +52,7 @@ def _curve(
     label: str | None = None,
     band: float = 0.8,
     optimum: bool = False,
+    colours: Any = None,
 ) -> None:
     axes, band = (one_of(x, "x", _X_LABELS), attribute), fraction(band, "band")
     earlier = [_CURVES[line] for line in ax.lines if line in _CURVES]
@@ -67,12 +69,13 @@ def _curve(
     shares = (1 - band) / 2, 0.5, (1 + band) / 2
     low, middle, high = _quantiles(table[:, kept], shares)
     along = training.updates[kept] if x == "updates" else _steps(training, table)[kept]
-    index = len(earlier)
-    look: style.Look = style.points(index) | style.line(index)
-    (line,) = ax.plot(along, middle, **look, markersize=4, markevery=_marked(len(along), index))
+    name = training.name if label is None else str(label)
+    pen = pens(ax, [*(curve.name for curve in earlier), name], colours)[-1]
+    marked = _marked(len(along), pen.index)
+    (line,) = ax.plot(along, middle, **pen.marked_line, markersize=4, markevery=marked)
     varied = bool(band and (low != high).any())
     if varied:
-        ax.fill_between(along, low, high, color=style.colour(index), alpha=0.16, linewidth=0)
+        ax.fill_between(along, low, high, color=pen.colour, alpha=0.16, linewidth=0)
     if optimum and _OPTIMUM not in [each.get_label() for each in ax.lines]:
         ax.axhline(training.optimum, color=style.INK, linewidth=0.9, label=_OPTIMUM)
     if attribute != "J" and (middle > 0).all() and middle.max() > 20 * middle.min():
@@ -80,7 +83,7 @@ def _curve(
     lost = len(training.divergences)
     _CURVES[line] = _Curve(
         axes,
-        training.name if label is None else str(label),
+        name,
         _traits(training) if label is None else {},
         f" ({lost:,} of {training.seeds:,} diverged)" * bool(lost),
         training.mdp.title,
@@ -142,7 +145,7 @@ def _describe(ax: Axes, x: str, y: str) -> None:
     style.label(ax, "", x, y)
     models = dict.fromkeys(curve.model for curve in curves.values())
     style.heading(ax, f"Learning: {summary}" if summary else "Learning", *models)
-    style.legend(ax)
+    style.legend(ax, headroom=0)
 
 
 _KINDS: Kinds = {name.replace("_", "-"): partial(_curve, name) for name in _Y_LABELS}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,7 +15,8 @@ from tabpg.estimators.exact_moments import Moments, Sources
 from tabpg.estimators.figures import norm
 from tabpg.estimators.tuning import BestLambda
 from tabpg.report import style
-from tabpg.report.overview_plots import Rows, has_yardstick, total_variance
+from tabpg.report.overview_plots import Rows, has_yardstick, total_variance, undersampled
+from tabpg.report.series import pens
 from tabpg.report.wording import amount, target_word
 from tabpg.studies.assessment import Assessment
 
@@ -22,14 +24,15 @@ _SOURCES = {"start": "start state", "actions": "actions", "transitions": "transi
 _HATCHES = ("..", "", "///")
 
 
-def bias_variance(ax: Axes, rows: Rows) -> None:
+def bias_variance(ax: Axes, rows: Rows, colours: Any = None) -> None:
     """A point per estimator. Where the bias is not exact, a hollow marker shows the sample's."""
     relative = has_yardstick(rows)
     variances, biases = [total_variance(row) for row in rows], []
-    for index, (row, variance) in enumerate(zip(rows, variances, strict=True)):
+    names = [row.name for row in rows]
+    for row, variance, pen in zip(rows, variances, pens(ax, names, colours), strict=True):
         bias = row.mean - row.target if row.bias is None else row.bias * (row.verdict == "biased")
         biases.append(norm(bias) / (norm(row.target) / 100 if relative else 1))
-        look: style.Look = style.points(index) | {"markersize": 8, "alpha": 0.85, "zorder": 3}
+        look: style.Look = pen.points | {"markersize": 8, "alpha": 0.85, "zorder": 3}
         look |= {"markerfacecolor": "none"} if row.bias is None else {}
         ax.plot(variance, biases[-1], **look, label=row.name + _qualifier(row))
     # A variance that is all rounding is drawn at 0, and must not stretch the axis.
@@ -53,10 +56,14 @@ def bias_variance(ax: Axes, rows: Rows) -> None:
     y = f"|bias| / |{target}|" if relative else "|bias|"
     model = rows[0].sample.setting.mdp
     style.label(ax, "Bias against variance", "total variance of one estimate", y, model)
-    style.legend(ax)
+    style.legend(ax, headroom=1)
 
 
 def _qualifier(row: Assessment) -> str:
+    if undersampled(row):
+        return " (not drawn: sample too small)"
+    if row.verdict == "consistent":
+        return " (consistent; at its sample's error)"
     if row.moments is None:
         return " (sampled)"
     if row.exact_variance is None:

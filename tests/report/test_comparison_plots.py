@@ -134,6 +134,37 @@ def test_a_gradient_of_zero_can_be_drawn(kind):
     assert not any("nan" in text or "10% error" in text for text in written(ax))
 
 
+@pytest.mark.parametrize("kind", ["cost", "estimates", "error", "bias-variance"])
+def test_a_sample_that_missed_the_rare_events_claims_nothing(kind):
+    lake = tabpg.load("frozen-lake-8x8")
+    comparison = tabpg.compare(lake, None, ["weak-derivative", "gae"], n=100, seed=1)
+    assert np.isnan(comparison[0].steps_needed)
+    ax = comparison.plot(new_axes(), kind=kind)
+    texts = written(ax)
+    assert any("sample too small" in text for text in texts)
+    assert not {"never", "nan"} & set(texts)
+    if kind in ("error", "bias-variance"):
+        assert np.isnan(ax.lines[kind == "error"].get_xydata()).any(axis=1).all()
+    assert faults(ax) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [("cost", "if its batch is large"), ("error", "batch bias"), ("bias-variance", "consistent")],
+)
+def test_a_consistent_estimator_does_not_pass_for_unbiased(kind, words):
+    comparison = compared("short-corridor", "natural", n=100)
+    assert comparison[0].verdict == "consistent"
+    assert any(words in text for text in written(comparison.plot(new_axes(), kind=kind)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_row_goes_by_its_label(kind):
+    comparison = tabpg.compare(tabpg.load("short-corridor"), None, {"mine": "reinforce"}, n=200)
+    text = " ".join(written(comparison.plot(new_axes(), kind=kind)))
+    assert "mine" in text and "reinforce" not in text
+
+
 def test_single_results_draw_as_a_comparison_does():
     row = compared("bandit", "reinforce")[0]
     for result in (row, row.sample, row.moments):

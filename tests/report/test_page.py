@@ -88,17 +88,49 @@ def test_the_sentences_give_the_figures_of_a_bandit_worked_by_hand():
     assert "removes 100% of the variance of reinforce, from 2 to" in baselines.sentence()
 
 
-def test_the_sentences_admit_ties_bias_and_exact_critics():
+def test_the_sentences_admit_ties_bias_and_what_a_learner_lacks():
     corridor = tabpg.compare(tabpg.load("short-corridor"), n=1000)
-    advice, caveat, _ = findings.about_the_estimators(corridor)
-    assert advice.startswith("Use actor-critic or all-actions:")
-    assert "The best that needs none is reinforce," in caveat
+    advice, critic, baseline, _ = findings.about_the_estimators(corridor)
+    assert advice.startswith("Use reinforce, the best here that a learner can run:")
+    assert critic.startswith("Given an exact critic, which a learner lacks, actor-critic or all-")
+    assert baseline.startswith("Given an exact baseline")
+    saving = corridor["reinforce"].steps_needed / corridor["all-actions"].steps_needed
+    assert critic.endswith(f"{saving:.0f} times fewer.")
     dropped = "reinforce:discount_states=false"
     comparison = tabpg.compare(tabpg.load("dropped-discount"), None, dropped, n=100)
     assert list(findings.about_the_estimators(comparison)) == [
         "No estimator here reaches a 10% error, however large its sample.",
         f"{dropped} (by 70.7%) is biased.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("estimator", "need"),
+    [
+        ("q-critic", "an exact critic"),
+        ("weak-derivative", "a simulator that can branch"),
+        ("spsa", "a simulator that can repeat"),
+        (lambda batch: batch.advantages, "an exact critic (which matters only if"),
+    ],
+)
+def test_what_needs_more_than_episodes_is_never_the_advice(estimator, need):
+    bandit = tabpg.MDP(np.ones((1, 2, 1)), [[1.0, 3.0]], horizon=1)
+    comparison = tabpg.compare(bandit, None, {"mine": estimator}, n=2000)
+    first, second, *_ = findings.about_the_estimators(comparison)
+    assert first.startswith("No estimator here is sure to reach")
+    assert second.startswith(f"Given {need}")
+    assert ", mine would take about" in second
+
+
+def test_the_sentences_own_up_to_a_missed_event_and_to_a_finite_batch():
+    lake = tabpg.load("frozen-lake-8x8")
+    missed = tabpg.compare(lake, None, "weak-derivative", n=100, seed=1)
+    cost, _ = findings.about_the_estimators(missed)
+    assert cost.startswith("What weak-derivative costs is unknown")
+    fitted = tabpg.compare(tabpg.load("short-corridor"), None, "natural", n=100)
+    *_, cost, bias = findings.about_the_estimators(fitted)
+    assert "(for the natural gradient)" in cost
+    assert bias.startswith("natural is consistent: a finite batch has a bias")
 
 
 def test_a_model_with_no_solution_gets_the_reason(tmp_path):
@@ -119,10 +151,17 @@ def test_a_linear_quadratic_model_lacks_only_what_does_not_exist(tmp_path):
 
 def test_the_command_writes_report_html_and_refuses_bad_input(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for line in ("--out missing/a.html", "--out .", "-e nonsense", "-n 1"):
+    for line in (
+        "--out missing/a.html",
+        "--out .",
+        "--out a.pdf",
+        "--out a",
+        "-e nonsense",
+        "-n 1",
+    ):
         assert run(["report", "baxter-three-state", *line.split()]) == 2
     assert list(tmp_path.iterdir()) == []
-    capsys.readouterr()
+    assert "End it in .html or .htm" in capsys.readouterr().err
     assert run("report baxter-three-state -e gpomdp -n 20 --json".split()) == 0
     answer = json.loads(capsys.readouterr().out)
     assert (answer["objective"], answer["left_out"]) == ("average reward", {})
