@@ -10,6 +10,7 @@ import numpy as np
 from tabpg.arrays import Floats, floats, frozen
 from tabpg.display import Plottable, Summary
 from tabpg.errors import ConvergenceError, NeverEndsError, PolicyError, TabpgError
+from tabpg.exact import lanes
 from tabpg.exact.compiled import Problem, Workspace, evaluate, problem, workspace
 from tabpg.exact.finite import WORK_PER_CALL
 from tabpg.exact.linear import ALWAYS_DENSE
@@ -17,7 +18,7 @@ from tabpg.exact.solution import solve_tabular
 from tabpg.jit import kernel
 from tabpg.policies.bound import BoundPolicy
 
-# Less work than this is not worth a thread.
+# Less work than this is not worth a thread. Lanes get through about four times as much.
 LEAST_SHARE = 1_000_000
 
 
@@ -82,12 +83,17 @@ def _evaluate_in_threads(policy: BoundPolicy, thetas: Floats, J: Floats, gradien
     mdp, shared = policy.mdp, problem(policy)
     each = 4 * (mdp.horizon or 1) * (mdp.transitions.nnz + 4 * mdp.available.size)
     each += 0 if mdp.horizon else mdp.n_states**3 // 3
-    threads = max(min(os.cpu_count() or 1, len(thetas) * each // LEAST_SHARE), 1)
+    in_lanes = lanes.suits(shared, len(thetas))
+    share = LEAST_SHARE * (4 if in_lanes else 1)
+    threads = max(min(os.cpu_count() or 1, len(thetas) * each // share), 1)
     length = max(min(-(-len(thetas) // threads), WORK_PER_CALL // each), 1)
 
     def run(begin: int) -> None:
         part = slice(begin, begin + length)
-        _evaluate_stack(shared, thetas[part], workspace(policy), J[part], gradient[part])
+        if in_lanes:
+            lanes.evaluate_lanes(shared, thetas[part], J[part], gradient[part])
+        if np.isnan(J[part]).any():
+            _evaluate_missing(shared, thetas[part], workspace(policy), J[part], gradient[part])
 
     if threads == 1:
         for begin in range(0, len(thetas), length):
@@ -98,8 +104,9 @@ def _evaluate_in_threads(policy: BoundPolicy, thetas: Floats, J: Floats, gradien
 
 
 @kernel(_nrt=False)
-def _evaluate_stack(
+def _evaluate_missing(
     problem: Problem, thetas: Floats, work: Workspace, J: Floats, gradient: Floats
 ) -> None:
     for index in range(len(J)):
-        J[index] = evaluate(problem, thetas[index], work, gradient[index])
+        if np.isnan(J[index]):
+            J[index] = evaluate(problem, thetas[index], work, gradient[index])
