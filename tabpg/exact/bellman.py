@@ -15,6 +15,8 @@ ROUNDS, SWEEPS_PER_ROUND = 60, 80
 # An iteration that shrinks the error by less than this per sweep is left to exact solves,
 # once fewer than this part of the choices change in a round.
 SLOW, SETTLED = 0.9, 3e-4
+# γP under a choice, by rows, and its rewards.
+Rows = tuple[Integers, Integers, Floats, Floats]
 
 
 def iterate_values(mdp: MDP, allowed: Flags, gamma: float) -> tuple[Floats, Integers, bool]:
@@ -28,7 +30,7 @@ def iterate_values(mdp: MDP, allowed: Flags, gamma: float) -> tuple[Floats, Inte
     V, swept, choice = np.zeros(size), np.empty(size), np.empty(size, np.int32)
     ending, reach, acting = bool(mdp.stop_probability.any()), gamma / (1 - gamma), ~mdp.ends
     most = len(model.next_state)
-    rows = np.zeros(size + 1, np.int32), np.empty(most, np.int32), np.empty(most), np.empty(size)
+    rows = np.zeros(size + 1, np.int32), np.empty(most, np.int32), np.empty(most), np.zeros(size)
     previous = np.full(size, -1, np.int32)
     for _ in range(ROUNDS):
         low, high = best_step(model, allowed, V, swept, choice)
@@ -42,7 +44,8 @@ def iterate_values(mdp: MDP, allowed: Flags, gamma: float) -> tuple[Floats, Inte
         # The more choices have just changed, the less it pays to evaluate them closely.
         changed = np.count_nonzero(choice != previous) / size
         goal = max((high - low) * changed / 4, allowance / (4 * reach))
-        if not _follow(model, choice, rows, goal, V, swept) and changed < SETTLED:
+        _choose_rows(model, choice, previous, rows)
+        if not _follow(rows, goal, V, swept) and changed < SETTLED:
             break
         choice, previous = previous, choice
     best_step(model, allowed, V, swept, choice)
@@ -63,7 +66,8 @@ def best_step(
                 model.first, model.next_state, model.probability, s * n_actions + a, V
             )
             value = model.reward[s, a] + model.gamma * later if allowed[s, a] else -np.inf
-            chosen = a if value > best else chosen
+            # Written as a choice, this compiles to a branch that is often mispredicted.
+            chosen = max(chosen, (value > best) * (a + 1) - 1)
             best = max(best, value)
         out[s], choice[s] = best if chosen >= 0 else 0.0, chosen
         low, high = min(low, out[s] - V[s]), max(high, out[s] - V[s])
@@ -79,30 +83,31 @@ def best_steps(
         best_step(model, allowed, V[t + 1], V[t], choices[t])
 
 
-@kernel(_nrt=False, fastmath={"contract"})
-def _follow(
-    model: Tables,
-    choice: Integers,
-    rows: tuple[Integers, Integers, Floats, Floats],
-    goal: float,
-    V: Floats,
-    spare: Floats,
-) -> bool:
-    """Sweep V under `choice` until the changes span at most `goal`. False if that is slow."""
+@kernel(_nrt=False)
+def _choose_rows(model: Tables, choice: Integers, previous: Integers, rows: Rows) -> None:
+    """Change `rows` from those of `previous`, skipping any that keeps its action and its place."""
     first, column, weight, reward = rows
     size, n_actions = model.reward.shape
-    count = np.uint64(0)
+    count, moved = np.uint64(0), False
     for s in range(size):
+        if not moved and choice[s] == previous[s]:
+            count = np.uint64(first[s + 1])
+            continue
         reward[s] = 0.0
         if choice[s] >= 0:
             pair, reward[s] = s * n_actions + choice[s], model.reward[s, choice[s]]
             for k in range(np.uint64(model.first[pair]), np.uint64(model.first[pair + 1])):
-                column[count], weight[count] = (
-                    model.next_state[k],
-                    model.gamma * model.probability[k],
-                )
+                column[count] = model.next_state[k]
+                weight[count] = model.gamma * model.probability[k]
                 count += np.uint64(1)
-        first[s + 1] = count
+        moved, first[s + 1] = count != np.uint64(first[s + 1]), count
+
+
+@kernel(_nrt=False, fastmath={"contract"})
+def _follow(rows: Rows, goal: float, V: Floats, spare: Floats) -> bool:
+    """Sweep V under `rows` until the changes span at most `goal`. False if that is slow."""
+    first, column, weight, reward = rows
+    size = len(V)
     before = np.inf
     for sweep in range(0, SWEEPS_PER_ROUND, 2):
         low, high = np.inf, -np.inf

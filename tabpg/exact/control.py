@@ -25,7 +25,7 @@ class _Unbounded(Exception):
 def best_discounted(mdp: MDP, gamma: float) -> tuple[Floats, Integers]:
     allowed = _actions(mdp)
     V, choice, verified = iterate_values(mdp, allowed, gamma)
-    return (V, choice) if verified else _iterate_policies(mdp, allowed, choice, gamma)
+    return (V, choice) if verified else _iterate_policies(mdp, allowed, choice, gamma, V)
 
 
 def best_episodic(mdp: MDP) -> tuple[Floats, Integers]:
@@ -103,7 +103,7 @@ def one_hot(choice: Integers, n_actions: int) -> Floats:
 
 
 def _iterate_policies(
-    mdp: MDP, allowed: Flags, choice: Integers, gamma: float
+    mdp: MDP, allowed: Flags, choice: Integers, gamma: float, guess: Floats | None = None
 ) -> tuple[Floats, Integers]:
     """It stops when nothing switches or no value sets a record, so ties cannot make it cycle."""
     model, top = tables(mdp)._replace(gamma=gamma), np.full(mdp.n_states, -np.inf)
@@ -111,14 +111,14 @@ def _iterate_policies(
     for _ in range(MAX_ITERATIONS):
         system = System(chain.within(chain.classes < 0) if gamma == 1 else chain, gamma)
         sharp = sharp and system.sharpen()
-        V = system.solve(_rewards(mdp, choice))
+        V = system.solve(_rewards(mdp, choice), guess)
         error, raised, proposal = system.value_error, V.copy(), choice.copy()
         if (top + EQUAL * abs(V) + error < V).any():
             for sweep in range(SWEEPS):
                 noise = error * max(1 - gamma, 1e-3)
                 if not improve(model, allowed, raised, proposal, sweep % 2 == 0, noise):
                     break
-        top = np.maximum(top, V)
+        top, guess = np.maximum(top, V), raised
         if (proposal != choice).any():
             chain = _settled_chain(mdp, proposal, choice) if gamma == 1 else _chain(mdp, proposal)
         if (proposal != choice).any():

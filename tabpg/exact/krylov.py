@@ -5,6 +5,7 @@ discounted time to the end. So the error is at most T times the residual: in the
 A, and in the sum of entries for Aᵀ.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -41,10 +42,10 @@ class Split(NamedTuple):
 class Krylov:
     def __init__(self, matrix: sp.csr_array, discount: float, leak: Floats, mesh: bool) -> None:
         size = len(leak)
-        lower, upper = (empty_triangle(size, matrix.nnz + 1, side) for side in (True, False))
+        lower, upper = (empty_triangle(size, matrix.nnz + size + 1, side) for side in (True, False))
         self._split = Split(lower, upper, np.empty(size), np.empty(size), leak)
-        rows = matrix.indptr, matrix.indices, matrix.data
-        _fill_split(*rows, discount, MESH_RELAXATION * mesh, self._split, np.empty(size))
+        self._rows = matrix.indptr, matrix.indices, matrix.data, discount
+        _fill_split(*self._rows, MESH_RELAXATION * mesh, self._split, np.empty(size))
 
     @cached_property
     def longest_time(self) -> float:
@@ -52,38 +53,51 @@ class Krylov:
         least = float(self._split.leak.min())
         if least >= 1e-4 or 0 < self._split.leak.max() <= 2 * least:
             return 1 / least
-        times, residual = self._refine(np.ones(len(self._split.leak)), False, 0.05, 0.0)
+        times = np.zeros(len(self._split.leak))
+        residual = self._refine(np.ones(len(times)), False, 0.05, 0.0, times)
         bound = float(times.max()) / (1 - residual) if residual < 1 else np.inf
         return min(bound, 1 / least if least > 0 else np.inf)
 
-    def solve(self, right: Floats, transposed: bool) -> tuple[Floats, float] | None:
+    def solve(
+        self, right: Floats, transposed: bool, guess: Floats | None = None
+    ) -> tuple[Floats, float] | None:
         """The solution for one vector and a bound on its error, or None if that is too large."""
         time = self.longest_time
         if time * EPSILON > ACCEPTED:
             return None
         scale = float(abs(right).max()) or 1.0
-        x, residual = self._refine(right / scale, transposed, 0.0, AIM / time)
+        x = np.zeros(len(right)) if guess is None else guess / scale
+        residual = self._refine(right / scale, transposed, 0.0, AIM / time, x)
         if not time * residual <= ACCEPTED * _norm(x, transposed):
             return None
         x *= scale
         return x, time * residual * scale
 
     def _refine(
-        self, right: Floats, transposed: bool, absolute: float, relative: float
-    ) -> tuple[Floats, float]:
-        """Restart from the true residual until it is below absolute + relative·‖x‖, or stalls."""
-        x, residual, work = np.zeros(len(right)), right.copy(), np.empty((6, len(right)))
-        size, rounding = _norm(right, transposed), 0.0
-        reduction = 1e-4 if absolute else max(4 * relative, 1e-14)
+        self, right: Floats, transposed: bool, absolute: float, relative: float, x: Floats
+    ) -> float:
+        """Improve x until its true residual is below absolute + relative·‖x‖, or stalls.
+
+        Returns a bound on that residual.
+        """
+        residual, work = np.empty(len(right)), np.empty((6, len(right)))
+        measure = partial(_residual, *self._rows, self._split.leak, right, x, transposed, residual)
+        size, rounding, length = measure() if x.any() else (np.inf, 0.0, 0.0)
+        if length and size < _norm(right, transposed):
+            reduction = max(0.1 * relative * length / (size or 1), 1e-14)
+        else:
+            # A start that is worse than 0 is dropped: it might never shrink to a tiny answer.
+            x[:], residual[:] = 0.0, right
+            reduction = 1e-4 if absolute else max(4 * relative, 1e-14)
         for attempt in range(ROUNDS):
             _bicgstab(self._split, residual, transposed, reduction, attempt, work, x)
             before = size
-            size, rounding, length = _residual(self._split, right, x, transposed, residual)
+            size, rounding, length = measure()
             goal = max(absolute + relative * length, rounding)
             if size <= goal or (attempt and not size < before / 2):
                 break
             reduction = 0.1 * goal / size
-        return x, size + rounding
+        return size + rounding
 
 
 def _norm(x: Floats, transposed: bool) -> float:
@@ -103,15 +117,18 @@ def _fill_split(
     lower, upper, pivots, diagonal, leak = split
     below = above = np.uint64(0)
     for i in range(len(leak)):
-        # Each entry is written to both triangles and kept in one: a branch would be mispredicted.
+        # Each entry is written everywhere and kept in one place: a branch would be mispredicted.
+        left = right = 0.0
         for k in range(np.uint64(first[i]), np.uint64(first[i + 1])):
-            j = column[k]
+            j, chance = column[k], discount * weight[k]
             lower.column[below] = upper.column[above] = j
-            lower.weight[below] = upper.weight[above] = discount * weight[k]
-            below += np.uint64(j < i)
-            above += np.uint64(j > i)
-        lower.first[i + 1], upper.first[i + 1] = below, above
-        left = right = returned = 0.0
+            lower.weight[below] = upper.weight[above] = chance
+            below += np.uint64(j < i - 1)
+            above += np.uint64(j > i + 1)
+            left += chance * (j == i - 1)
+            right += chance * (j == i + 1)
+        lower.near[i], upper.near[i] = left, right
+        returned = left * passed_on[i - 1] if i else 0.0
         for k in range(np.uint64(lower.first[i]), below):
             left += lower.weight[k]
             returned += lower.weight[k] * passed_on[np.uint32(lower.column[k])]
@@ -120,15 +137,35 @@ def _fill_split(
         pivots[i] = leak[i] + right + left - relaxation * returned
         inverse = 1 / pivots[i]
         diagonal[i], passed_on[i] = (leak[i] + right + left) * inverse, right * inverse
+        lower.near[i] *= inverse
+        upper.near[i] *= inverse
         for k in range(np.uint64(lower.first[i]), below):
             lower.weight[k] *= inverse
         for k in range(np.uint64(upper.first[i]), above):
             upper.weight[k] *= inverse
+        below, above = _end_row(lower, i, below), _end_row(upper, i, above)
+
+
+@kernel(_nrt=False)
+def _end_row(triangle: Triangle, i: int, end: np.uint64) -> np.uint64:
+    """An empty row gets a 0, since on a grid a sweep would mispredict which rows are empty."""
+    triangle.column[end], triangle.weight[end] = i, 0.0
+    end += np.uint64(end == np.uint64(triangle.first[i]))
+    triangle.first[i + 1] = end
+    return end
 
 
 @kernel(_nrt=False)
 def _residual(
-    split: Split, right: Floats, x: Floats, transposed: bool, out: Floats
+    first: Integers,
+    column: Integers,
+    weight: Floats,
+    discount: float,
+    leak: Floats,
+    right: Floats,
+    x: Floats,
+    transposed: bool,
+    out: Floats,
 ) -> tuple[float, float, float]:
     """Fill `out` with the residual. Returns its norm, an allowance for its rounding, and ‖x‖.
 
@@ -136,18 +173,17 @@ def _residual(
     """
     size = rounding = length = 0.0
     for i in range(len(x)):
-        out[i] = right[i] - split.leak[i] * x[i]
+        out[i] = right[i] - leak[i] * x[i]
     for i in range(len(x)):
-        total = 0.0
-        for first, column, weight, _ in (split.lower, split.upper):
-            if transposed:
-                amount = split.pivots[i] * x[i]
-                for k in range(np.uint64(first[i]), np.uint64(first[i + 1])):
-                    out[np.uint32(column[k])] += weight[k] * amount
-                    total += weight[k] * amount
-            else:
-                for k in range(np.uint64(first[i]), np.uint64(first[i + 1])):
-                    total += weight[k] * split.pivots[i] * (x[i] - x[np.uint32(column[k])])
+        total, here = 0.0, x[i]
+        if transposed:
+            for k in range(np.uint64(first[i]), np.uint64(first[i + 1])):
+                flow = discount * here * weight[k] * (column[k] != i)
+                out[np.uint32(column[k])] += flow
+                total += flow
+        else:
+            for k in range(np.uint64(first[i]), np.uint64(first[i + 1])):
+                total += discount * weight[k] * (here - x[np.uint32(column[k])])
         out[i] -= total
     for i in range(len(x)):
         if transposed:
@@ -192,8 +228,8 @@ def _bicgstab(
     """Add to x a correction that cuts the residual r by about `reduction`. Uses up r."""
     y, p, v, t, shadow, spare = work[0], work[1], work[2], work[3], work[4], work[5]
     size = len(x)
-    for i in range(size):
-        r[i] /= 1.0 if transposed else split.pivots[i]
+    for i in range(0 if transposed else size):
+        r[i] /= split.pivots[i]
     sweep(split.upper if transposed else split.lower, r, transposed)
     for i in range(size):
         y[i], p[i] = 0.0, r[i]

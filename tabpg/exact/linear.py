@@ -53,9 +53,9 @@ class System:
             order = np.arange(self._size)
             self._factors = eliminate(self._matrix, self._discount, self.leak, order, NEEDED_WORK)
 
-    def solve(self, rewards: Floats) -> Floats:
-        """x = rewards + discount·P x."""
-        return self._solve(rewards, False)
+    def solve(self, rewards: Floats, guess: Floats | None = None) -> Floats:
+        """x = rewards + discount·P x. An iteration starts from `guess`, which is (S,)."""
+        return self._solve(rewards, False, guess)
 
     def solve_transposed(self, start: Floats) -> Floats:
         """x = start + discount·Pᵀ x."""
@@ -71,9 +71,9 @@ class System:
         if self._krylov.longest_time < np.inf:
             with ThreadPoolExecutor(1) as pool:
                 pending = pool.submit(self._iterate, start, True)
-                values, visits = self._iterate(rewards, False), pending.result()
-            if values is not None and visits is not None:
-                return values, visits
+                forward, backward = self._iterate(rewards, False), pending.result()
+            if forward is not None and backward is not None:
+                return forward, backward
         self._require_factors()
         return self.solve_both(rewards, start)
 
@@ -81,14 +81,14 @@ class System:
         """Change from iteration to elimination if that is affordable, and say whether it was."""
         return self._factors is None and self._eliminate(OPTIONAL_WORK, 3 * QUICK_DENSE)
 
-    def _solve(self, right: Floats, transposed: bool) -> Floats:
+    def _solve(self, right: Floats, transposed: bool, guess: Floats | None = None) -> Floats:
         right = np.asarray(right, float)
         count = right.size // self._size
         # Measured: with this many columns, dense factors beat a sparse solve for each.
         many = count > 1 and 5000 * count * (self._matrix.nnz + self._size) > self._size**3
         if many and self._size <= MOST_DENSE and not isinstance(self._factors, DenseFactors):
             self._factors = self._dense()
-        if self._factors is None and (x := self._iterate(right, transposed)) is not None:
+        if self._factors is None and (x := self._iterate(right, transposed, guess)) is not None:
             return x
         factors = self._require_factors()
         x = factors.solve(right, transposed)
@@ -109,11 +109,13 @@ class System:
     def _krylov(self) -> Krylov:
         return Krylov(self._matrix, self._discount, self.leak, self._work <= 6 * self._size**2)
 
-    def _iterate(self, right: Floats, transposed: bool) -> Floats | None:
+    def _iterate(
+        self, right: Floats, transposed: bool, guess: Floats | None = None
+    ) -> Floats | None:
         columns = right.reshape(self._size, -1).T
         x, error = np.empty(columns.shape), 0.0
         for index, column in enumerate(columns):
-            if (found := self._krylov.solve(column, transposed)) is None:
+            if (found := self._krylov.solve(column, transposed, guess)) is None:
                 return None
             x[index], error = found[0], max(error, found[1])
         if transposed:

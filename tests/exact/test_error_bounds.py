@@ -58,9 +58,20 @@ def test_values_are_solved_again_when_the_visits_need_elimination(monkeypatch):
     monkeypatch.setattr(krylov, "ACCEPTED", 1e-2)
     solve = krylov.Krylov.solve
     monkeypatch.setattr(
-        krylov.Krylov, "solve", lambda k, x, back: None if back else solve(k, x, back)
+        krylov.Krylov, "solve", lambda k, x, back, guess: None if back else solve(k, x, back)
     )
     chain, matrix = mixing_chain(np.full(SIZE, 0.01))
     system, right = System(chain, 1.0), np.random.default_rng(1).random(SIZE)
     values, _ = system.solve_both(right, right)
     assert abs(values - np.linalg.solve(matrix, right)).max() <= system.value_error + 1e-10
+
+
+@pytest.mark.parametrize("offset", [0, 1e-12, 1e-3, 1e6, 1e30])
+@pytest.mark.parametrize("scale", [0, 1e-9, 1])
+def test_a_guess_changes_neither_the_answer_nor_its_bound(offset, scale):
+    chain, matrix = mixing_chain(np.full(SIZE, 0.01))
+    right, noise = np.random.default_rng(1).random((2, SIZE))
+    truth, system = np.linalg.solve(matrix, scale * right), System(chain, 1.0)
+    missed = abs(system.solve(scale * right, truth + offset * noise) - truth).max()
+    assert missed <= system.value_error + 1e-13 * truth.max() <= 1e-8 * truth.max()
+    assert system.sharpen(), "it gave way to elimination"
