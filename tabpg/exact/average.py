@@ -27,7 +27,7 @@ class LongRun:
 
     def __init__(self, chain: Chain) -> None:
         self._chain, size = chain, len(chain.exits)
-        self.transient = chain.classes < 0
+        self.classes, self.transient = chain.classes, chain.classes < 0
         self._members = members = np.flatnonzero(~self.transient)
         self.count = int(chain.classes.max()) + 1
         entries = np.ones(len(members)), (chain.classes[members], members)
@@ -45,7 +45,7 @@ class LongRun:
         self.one_fate = self.count == 1 and not chain.exits.any()
 
     def _anchor(self, popularity: Floats) -> Floats:
-        classes = self._chain.classes[self._members]
+        classes = self.classes[self._members]
         ranked = np.lexsort((-popularity[self._members], classes))
         self._anchors: Integers = self._members[
             ranked[np.searchsorted(classes[ranked], np.arange(self.count))]
@@ -95,26 +95,29 @@ class Average(Evaluation):
     def __init__(self, policy: BoundPolicy, entropy: float) -> None:
         super().__init__(policy, entropy)
         mdp, rewards = self.mdp, self.mean_rewards()
-        chain = induced_chain(mdp, self.pi[0])
-        run = LongRun(chain)
+        run = LongRun(induced_chain(mdp, self.pi[0]))
         self.gain = run.limit(rewards)
         self.V = run.deviation(rewards, self.gain)
         self._law, self._visits = (np.maximum(x, 0) for x in run.settle(mdp.live_start))
         self.J = float(mdp.start @ self.gain)
         slow = abs(self.V).max() > LONG_EPISODE * abs(rewards).max()
-        excess = self.rewards - self.gain[:, None]
-        self.advantage = (
-            self.shaped(excess, self.V, run.system if slow else None)[0] * mdp.available
-        )
+        for_V = run.system if slow else None
+        for_gain = run.system if self._visits.sum() > LONG_EPISODE else None
+        classes, fates = run.classes, run.count + mdp.stops.any()
+        # The solver outweighs the tables, so it goes as soon as it can.
+        del run
+        self.advantage = self.shaped(self.rewards - self.gain[:, None], self.V, for_V)[0]
+        self.advantage *= mdp.available
         self._gain_advantage = np.zeros(mdp.available.shape)
         if self._visits.any():
-            system = run.system if self._visits.sum() > LONG_EPISODE else None
-            self._gain_advantage = self.shaped(np.zeros(self.pi.shape), self.gain, system)[0]
-        self.worth = self.visited_worth + self._visits[:, None] * self._gain_advantage
-        stakes = self._law * abs(self.V) + self._visits * abs(self.gain)
+            self._gain_advantage = self.shaped(np.zeros(self.pi.shape), self.gain, for_gain)[0]
+        del for_V, for_gain
+        with np.errstate(over="ignore", invalid="ignore"):  # An overflow counts as blurred.
+            self.worth = self.visited_worth + self._visits[:, None] * self._gain_advantage
+            stakes = self._law * abs(self.V) + self._visits * abs(self.gain)
         self.require_sharp(self.worth, self._law, stakes)
-        if run.count + mdp.stops.any() > 1 and self.untaken.any():
-            escapes = (leaving(mdp, chain.classes) & self.untaken).any(axis=1)
+        if fates > 1 and self.untaken.any():
+            escapes = (leaving(mdp, classes) & self.untaken).any(axis=1)
             self.mark_jumps(escapes & (self._law > 0))
 
     @cached_property

@@ -94,7 +94,8 @@ class Discounted(Evaluation):
         long = rho.sum() > LONG_EPISODE
         advantage = self.shaped(self.rewards, V, system if long else None, self._counted)
         if long:
-            self.require_sharp(rho[:, None] * advantage, rho, rho * abs(V))
+            with np.errstate(over="ignore", invalid="ignore"):  # An overflow counts as blurred.
+                self.require_sharp(rho[:, None] * advantage, rho, rho * abs(V))
         if not (in_V or system.visit_error):
             return V, rho, advantage, 0.0
         slope = self.pi[0] if self.policy.is_softmax else frozen(mdp.available)

@@ -1,5 +1,7 @@
 """Exact answers on models whose shape takes the solvers off their usual path."""
 
+import warnings
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -97,3 +99,10 @@ def test_a_policy_that_earns_nothing_keeps_its_tiny_gradient():
     found = tabpg.solve(naive.certain(moves, gamma=0.9, start=name[0]), tabpg.Direct(table))
     visits = 0.45**length * (1 - 0.45) / (1 - 0.9)
     assert_allclose(found.gradient[name[length]], [-visits / 2, visits / 2], rtol=1e-9)
+
+
+@pytest.mark.parametrize("logit", [400, -400, 700])
+def test_a_gradient_that_overflows_is_refused_without_a_warning(logit):
+    mdp = naive.corridor()
+    with warnings.catch_warnings(action="error"), pytest.raises(tabpg.ConvergenceError):
+        tabpg.solve(mdp, tabpg.Gibbs(mdp.features, [logit, 0]))
