@@ -4,8 +4,10 @@ Both sides start from a model that is already built, and from theta. tabpg's ans
 reference, since it comes with an error bound; a row is printed only if some peer agrees with it.
 """
 
+import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -20,41 +22,77 @@ from analysis.benchmarks._workloads import Workload, garnet, grid
 
 GAMMA = 0.99
 AGREEMENT = 1e-8
+# A peer is stopped at this multiple of the best peer's time, plus seconds for a first call's costs.
+FAR_BEHIND, GRACE = 1.5, 1.0
 Run = Callable[[], np.ndarray]
 
 
+class _FarBehind(Exception):
+    pass
+
+
 def rows(quick: bool) -> Iterator[Row]:
+    """In each row, the peer that is likeliest to win goes first."""
     yield from autodiff_rows(20 if quick else 1000)
     for states in (200,) if quick else (200, 2000, 100_000, 1_000_000):
-        # Each method is left out beyond the size at which it has fallen far behind.
-        most = {"bicgstab": np.inf, "gmres": 100_000, "dense LU": 2000, "splu": 200}
-        methods = [method for method in most if states <= most[method]]
+        # A factorisation can't be stopped, and on random links its cost grows with S³.
+        methods = ["bicgstab", "gmres", *(["dense LU", "splu"] if states <= 2000 else [])]
         yield gradient_row(f"Garnet, {states:,} states", garnet(states), methods)
     for side in (15,) if quick else (50, 300, 1000):
-        methods = ["bicgstab", "splu", *(["gmres"] if side <= 300 else [])]
-        yield gradient_row(f"{side}×{side} grid", grid(side), methods)
+        yield gradient_row(f"{side}×{side} grid", grid(side), ["splu", "bicgstab", "gmres"])
     for states in (200,) if quick else (1000, 100_000):
         yield optimal_row(f"Garnet, {states:,} states", garnet(states), states <= 1000)
     for side in (15,) if quick else (32, 316):
         yield optimal_row(f"{side}×{side} grid", grid(side), True)
 
 
-def race(work: str, ours: Run, peers: dict[str, Run], target: float) -> Row:
-    """Time `ours` and the peers whose answer agrees with it. One far behind is run only once."""
+def race(work: str, ours: Run, peers: Mapping[str, Run], target: float) -> Row:
+    """Time `ours` and the peers whose answer agrees with it, but stop one that falls far behind."""
     times: dict[str, float] = {}
-    truth, wrong = ours(), []
+    truth, notes = ours(), []
     for name, peer in peers.items():
-        begin = time.perf_counter()
-        if not abs(peer() - truth).max() <= AGREEMENT * abs(truth).max():
-            wrong.append(name)
-        elif time.perf_counter() - begin < 1 + 2 * min(times.values(), default=np.inf):
-            times[name] = best_time(peer, repeats=200, patience=1.0)
+        limit = GRACE + FAR_BEHIND * min(times.values()) if times else 0
+        try:
+            with _time_limit(limit):
+                answer, seconds = _timed(peer)
+        except _FarBehind:
+            notes.append(f"{name} stopped after {limit:.1f} s")
+            continue
+        if abs(answer - truth).max() <= AGREEMENT * abs(truth).max():
+            times[name] = min(seconds, _warm_time(peer))
+        else:
+            notes.append(f"wrong answer from {name}")
     if not times:
         raise RuntimeError(f"No peer agrees with tabpg on {work}.")
     fastest = min(times, key=times.__getitem__)
-    seconds = best_time(ours, repeats=200, patience=1.0)
-    detail = f"wrong answer from {', '.join(wrong)}" if wrong else ""
-    return Row(work, seconds, fastest, times[fastest], target, detail)
+    return Row(work, _warm_time(ours), fastest, times[fastest], target, "; ".join(notes))
+
+
+def _timed(run: Run) -> tuple[np.ndarray, float]:
+    begin = time.perf_counter()
+    return run(), time.perf_counter() - begin
+
+
+def _warm_time(run: Run) -> float:
+    """The best time of work that has run before. If it takes seconds, it runs just once more."""
+    seconds = _timed(run)[1]
+    return seconds if seconds > 2 else min(seconds, best_time(run, repeats=200, patience=0.5))
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Raise `_FarBehind` at Python's next step after `seconds`. 0 means no limit."""
+
+    def stop(*_: object) -> None:
+        raise _FarBehind
+
+    handler = signal.signal(signal.SIGALRM, stop)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, handler)
 
 
 def autodiff_rows(points: int) -> Iterator[Row]:
