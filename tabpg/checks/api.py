@@ -15,6 +15,7 @@ _SHARED = (
 )
 _FOR_LOSSES = ("clip", "entropy", "kl", "attached")
 _POSITIONAL = ("expect", "layout", "time_major", "backend", "group", "gamma", "allow")
+_OF_COLLECTORS = ("expect", "time_major", "gamma", "allow")
 
 
 def check_advantages(
@@ -112,7 +113,8 @@ def _options(
 
 
 def _require_known(level: str, more: dict[str, Any], known: tuple[str, ...]) -> None:
+    named = _OF_COLLECTORS if level == "collector" else _POSITIONAL
     for key in sorted(more.keys() - set(known)):
         raise EstimatorError(
-            f"check_{level} has no keyword {key!r}. {suggest(key, known + _POSITIONAL, 30)}"
+            f"check_{level} has no keyword {key!r}. {suggest(key, known + named, 30)}"
         )

@@ -9,12 +9,15 @@ import numpy as np
 from tabpg.arrays import Floats
 from tabpg.checks import wording
 from tabpg.checks.bench import Bench
+from tabpg.checks.faults import UNEXPLAINED
 from tabpg.checks.judgement import invalid, name_of
 from tabpg.checks.matching import Matcher
 from tabpg.checks.options import Options
 from tabpg.checks.probes import Probe, collector_probes
 from tabpg.checks.readings import readings
 from tabpg.checks.ruling import best_match, rule
+from tabpg.checks.signatures import require_arguments
+from tabpg.checks.slips import own_constants, spelled
 from tabpg.checks.subject import TOLERANCE, InvalidError, Run, tolerance_for
 from tabpg.checks.trials import Trial
 from tabpg.checks.verdict import Verdict
@@ -35,6 +38,7 @@ class _Log:
 
 def check_whole_collector(collect: Callable[..., Any], options: Options) -> Verdict:
     name = name_of(collect)
+    require_arguments(collect, "collector")
     if options.expect not in ("gae", "returns"):
         raise EstimatorError(
             f"expect is {options.expect!r}, but a collector is compared with a formula. "
@@ -49,6 +53,9 @@ def check_whole_collector(collect: Callable[..., Any], options: Options) -> Verd
     matcher = Matcher(runs, options, options.tolerance or max(each for _, each in collected))
     passed = best_match(matcher.matches(readings(options)))
     verdict = rule(matcher, passed).verdict(name, matcher, {}, 1)
+    if UNEXPLAINED in verdict.causes and (constants := own_constants(matcher, ())):
+        note = f"It keeps constants of its own. Pass {spelled(constants)} to check it with those."
+        verdict = dataclasses.replace(verdict, notes=(note, *verdict.notes))
     trials, steps = [run.trial for run in runs], sum(len(run.output) for run in runs)
     missed = wording.not_exercised(options, trials, set())
     verdict = dataclasses.replace(

@@ -24,6 +24,7 @@ class FailingEpisode(Printable):
     """`expected` and `actual` have a number per step, or theta's shape for a gradient.
 
     `ends` names each step's flags. A gradient that needs several episodes to fail lists them all.
+    `group_returns` has the return of each episode in its group, with its own first.
     """
 
     model: str
@@ -38,10 +39,11 @@ class FailingEpisode(Printable):
     expected: Floats
     actual: Floats
     parameters: tuple[str, ...] = ()
+    group_returns: tuple[float, ...] = ()
 
     json_keys = (
         *("model", "quantity", "t", "states", "actions", "rewards", "values", "next_values"),
-        *("ends", "expected", "actual"),
+        *("ends", "expected", "actual", "group_returns"),
     )
 
     def __len__(self) -> int:
@@ -60,6 +62,9 @@ class FailingEpisode(Printable):
             names += ["expected", "actual"]
             columns += [self.expected, self.actual]
             last = max(int(gaps.argmax()) + 2, SHOWN_ROWS)
+        if self.group_returns:
+            own, *others = (f"{total:.6g}" for total in self.group_returns)
+            notes.append(f"Its return is {own}. The rest of its group have {', '.join(others)}.")
         rows = [
             [rounded(cell, 5) if isinstance(cell, float) else cell for cell in row]
             for row in zip(*columns, strict=True)
@@ -132,4 +137,14 @@ def _episode(
         frozen(expected),
         frozen(actual),
         parameters,
+        _group_returns(trial, trial.episode[cells]),
     )
+
+
+def _group_returns(trial: Trial, shown: Integers) -> tuple[float, ...]:
+    """Empty unless the cells `shown` are of one episode, and that is in a group."""
+    own = shown[0]
+    if not trial.steps.group or (shown != own).any():
+        return ()
+    members = np.flatnonzero(trial.episode_group == trial.episode_group[own])
+    return tuple(trial.returns[[own, *members[members != own]]].tolist())

@@ -24,8 +24,9 @@ CAUSES = {
     "bootstrap only where it is truncated and not terminated.",
     "no-terminal-mask": "There is no terminal mask, so a terminated step bootstraps. The fault may "
     "equally be the adapter's, if the function expects next values that are masked already.",
-    "start-flags-as-end-flags": "Start flags are taken for end flags. The fault may equally be the "
-    "adapter's, if it passes `episode_starts` where `done` belongs.",
+    "start-flags-as-end-flags": "Start flags are taken for end flags, as when dones[t] is read in "
+    "place of dones[t + 1]. The fault may equally be the adapter's, if it passes `episode_starts` "
+    "where `done` belongs.",
     "stale-last-value": "The last value of a row is stale or missing. Evaluate the critic after "
     "the last step. The fault may equally be the adapter's, if it doesn't pass `last_values`.",
     "rewards-a-step-late": "Rewards are a step late, or early: rewards[t] is what actions[t] "
@@ -69,6 +70,15 @@ CAUSES = {
     "Give its coefficient as entropy= or kl=.",
 }
 
+# The faults that can make one episode's numbers depend on another's, in each of the two ways.
+BATCH_STATISTICS = frozenset({"same-batch-baseline", "divided-by-group-deviation", "token-mean"})
+LEAKS = frozenset(
+    {
+        *("trace-through-truncation", "trace-through-end", "trace-cut-early", "no-terminal-mask"),
+        *("bootstrap-from-reset-state", "start-flags-as-end-flags", "rewards-a-step-late"),
+    }
+)
+
 
 class Fault(NamedTuple):
     """`changes` are fields of a `Formula`. It can only arise in a check that has all of `needs`."""
@@ -106,6 +116,8 @@ _OUTER = [
     for power in range(2 if scope.endswith(", all") else 3)
 ]
 _STARTS = "not episode_starts"
+# dones[t] for dones[t + 1], where the last step has a branch of its own that is right.
+_INNER_STARTS = "not inner episode_starts"
 _FROM_PADDING: dict[str, Any] = {
     "needs": "padded",
     "shifted": True,
@@ -154,6 +166,7 @@ FAULTS: list[Fault] = [
         shifted=True,
         limit=["cut", "never"],
     ),
+    *_forms("start-flags-as-end-flags", live=_INNER_STARTS, trace=_INNER_STARTS, shifted=True),
     *_forms("stale-last-value", last_value=_STALE, last_covers_limit=_EITHER),
     *_forms("stale-last-value", "batched", last_value="zero", last_covers_limit=_EITHER),
     *_forms("stale-last-value", "padded", limit_value="current"),

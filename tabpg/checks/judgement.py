@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,29 +12,54 @@ from tabpg.arrays import frozen
 from tabpg.checks import wording
 from tabpg.checks.examination import Examination
 from tabpg.checks.expectation import Finding, unseen_events
-from tabpg.checks.faults import UNEXPLAINED
+from tabpg.checks.faults import BATCH_STATISTICS, LEAKS, UNEXPLAINED
 from tabpg.checks.matching import Match, Matcher
 from tabpg.checks.options import DEFAULT_GROUP, Options
 from tabpg.checks.readings import readings
 from tabpg.checks.ruling import Ruling, best_match, rule
+from tabpg.checks.signatures import require_arguments
+from tabpg.checks.slips import likely_changes, spelled
 from tabpg.checks.subject import TOLERANCE, InvalidError, Run, Subject
 from tabpg.checks.survey import uses_group_ids
 from tabpg.checks.verdict import Verdict
 from tabpg.errors import EstimatorError
 
+_MAX_RETRIES = 2
+
 
 def check(function: Callable[..., Any], options: Options) -> Verdict:
     name = name_of(function)
+    require_arguments(function, options.level)
     subject = Subject(function, options)
     # 0/0 in padding is the function's own business. NaN that matters is reported.
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
-        try:
-            examination, notes = _examine(subject)
-            verdict = _verdict(name, examination, notes)
-        except InvalidError as failure:
-            verdict = invalid(name, options, failure)
-    return dataclasses.replace(verdict, mutated=tuple(sorted(subject.mutated)))
+        verdict = _judge(name, subject)
+        slip = _slip(name, subject) if verdict.error or UNEXPLAINED in verdict.causes else []
+    notes, mutated = (*verdict.notes, *slip), tuple(sorted(subject.mutated))
+    return dataclasses.replace(verdict, notes=notes, mutated=mutated)
+
+
+def _judge(name: str, subject: Subject) -> Verdict:
+    try:
+        return _verdict(name, *_examine(subject))
+    except InvalidError as failure:
+        return invalid(name, subject.options, failure)
+
+
+def _slip(name: str, subject: Subject) -> list[str]:
+    """A note of other keywords under which the whole check passes, or names the fault."""
+    for changes in islice(likely_changes(subject), _MAX_RETRIES):
+        options = dataclasses.replace(subject.options, **changes)
+        verdict, keywords = _judge(name, Subject(subject.function, options)), spelled(changes)
+        advice = "Pass that if it is what your code is written for."
+        if changes.get("layout") in ("padded", "episode"):
+            advice += " That layout has no resets inside a row, so it would hide a fault at one."
+        if verdict.ok:
+            return [f"It passes with {keywords}. {advice}"]
+        if verdict.causes and UNEXPLAINED not in verdict.causes:
+            return [f"With {keywords}, its fault is known: {', '.join(verdict.causes)}. {advice}"]
+    return []
 
 
 def name_of(function: Any) -> str:
@@ -101,7 +127,12 @@ def _verdict(name: str, examination: Examination, notes: list[str]) -> Verdict:
         verdict,
         exact=exact,
         method=method,
-        notes=(*verdict.notes, *notes, *_habits(examination), *_bias(finding, verdict, options)),
+        notes=(
+            *verdict.notes,
+            *notes,
+            *_habits(examination, verdict),
+            *_bias(finding, verdict, options),
+        ),
         not_exercised=wording.not_exercised(options, trials, subject.read, finding),
         **_figures(finding, verdict),
     )
@@ -154,7 +185,7 @@ def _doubt(finding: Finding | None) -> str:
     return "The sample is too small for the events that matter. Raise n, or use a smaller model."
 
 
-def _habits(examination: Examination) -> list[str]:
+def _habits(examination: Examination, verdict: Verdict) -> list[str]:
     habits, options = examination.habits, examination.options
     notes = []
     if examination.bench.one_group:
@@ -170,15 +201,21 @@ def _habits(examination: Examination) -> list[str]:
             "It gave different numbers for the same batch, so it is random or has a state."
         )
     elif not habits.separable:
-        notes.append(
-            f"It couples the {'groups' if options.group else 'episodes'} of a batch"
-            + (
-                "."
-                if options.batch
-                else ", so its mean depends on the size. Pass batch= for yours."
-            )
-        )
+        notes.append(_coupling(options, verdict))
     return notes
+
+
+def _coupling(options: Options, verdict: Verdict) -> str:
+    """Why one episode's numbers depend on another's: by design, or as the fault itself."""
+    faults = {*verdict.causes, *verdict.variants}
+    if not faults & BATCH_STATISTICS:
+        opening = "One episode's output depends on another: values leak across an episode boundary"
+        if faults & LEAKS:
+            return f"{opening}."
+        if UNEXPLAINED in faults and options.expect in ("gae", "returns"):
+            return f"{opening}, or it uses a statistic of the batch."
+    advice = "" if options.batch else ", so its mean depends on the size. Pass batch= for yours"
+    return f"It couples the {'groups' if options.group else 'episodes'} of a batch{advice}."
 
 
 def _bias(finding: Finding | None, verdict: Verdict, options: Options) -> list[str]:

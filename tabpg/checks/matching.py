@@ -13,6 +13,7 @@ from tabpg.checks.levels import express
 from tabpg.checks.options import Options
 from tabpg.checks.reference import Reference
 from tabpg.checks.subject import Run
+from tabpg.estimators.batch import FIELDS
 
 Columns = Callable[[Reference], Floats | None]
 """The outputs, one per row, of which any mixture may be added to a formula's. None if too many."""
@@ -49,11 +50,20 @@ class Matcher:
         terms = None if entropy[0] is None else np.array(entropy)
         return express(self.options.level, self.runs[index].trial, np.array(weights), terms)
 
-    def with_gamma(self, gamma: float) -> "Matcher":
-        """The same outputs, to be compared with formulas that have another discount."""
-        # The trials share their fields, which the original matcher has built.
-        trials = [replace(r.trial, steps=replace(r.trial.steps, gamma=gamma)) for r in self.runs]
-        runs = [run._replace(trial=trial) for run, trial in zip(self.runs, trials, strict=True)]
+    def with_gamma(self, gamma: float, bootstrapped: bool) -> "Matcher":
+        """The same outputs, to be compared with formulas that have another discount.
+
+        If they came from `bootstrapped` rewards, a time limit's bootstrap keeps the batch's.
+        """
+        runs = []
+        for run in self.runs:
+            trial = run.trial
+            fields = {name: trial[name] for name in FIELDS}
+            if bootstrapped:
+                at_limit = trial["next_values"] * (trial["truncated"] & ~trial["terminated"])
+                fields["rewards"] = trial["bootstrapped_rewards"] - gamma * at_limit
+            steps = replace(trial.steps, gamma=gamma)
+            runs.append(run._replace(trial=replace(trial, steps=steps, fields=fields)))
         return Matcher(runs, self.options, self.tolerance)
 
     def tolerance_of(self, formula: Formula) -> float:

@@ -76,7 +76,7 @@ class Reference:
         if f.base == "given":
             return trial["advantages"]
         if f.base in WHOLE_RETURNS:
-            totals = self._totals
+            totals = trial.returns
             if f.base != "total":
                 size = np.bincount(trial.episode_group)[trial.episode_group]
                 totals = totals - _means(trial.episode_group, totals, np.ones(len(totals)))
@@ -166,6 +166,8 @@ class Reference:
                 flags = ~self._flags(rest)
             elif first in ("next", "final"):  # Beyond a row: false, or the row's own last flag.
                 flags = self._next(self._flags(rest), first == "final" and self._flags(rest))
+            elif first == "inner":  # At a row's last cell, the right flag.
+                flags = np.where(self.trial.line_ends, self.trial["done"], self._flags(rest))
             elif name == "cut":
                 flags = self.trial["truncated"] & ~self.trial["terminated"]
             elif name in ("always", "never"):
@@ -193,7 +195,8 @@ class Reference:
 
     def _deviation(self, scope: str, advantages: Floats, ddof: int) -> Floats:
         if scope == "totals":
-            keys, values, counted = self.trial.episode_group, self._totals, self._totals * 0 + 1
+            keys, values = self.trial.episode_group, self.trial.returns
+            counted = np.ones(len(values))
         else:
             values, (keys, counted) = advantages * self.mask, self._scope(scope)
         squares = (values - _means(keys, values, counted)) ** 2
@@ -286,10 +289,6 @@ class Reference:
     def _true_last_values(self) -> Floats:
         latest = np.maximum.accumulate(np.arange(len(self.mask)) * self.trial.real)
         return self.trial["next_values"][latest]
-
-    @cached_property
-    def _totals(self) -> Floats:
-        return _sums_by(self.trial.episode, self.trial["rewards"] * self.trial.discounts)
 
     @cached_property
     def _ratio(self) -> Floats:

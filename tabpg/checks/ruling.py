@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from tabpg.checks import wording
 from tabpg.checks.diagnosis import Diagnosis, Explanation
 from tabpg.checks.examples import FailingEpisode, smallest_failure
-from tabpg.checks.faults import CAUSES, DROPPED_DISCOUNT, UNEXPLAINED
+from tabpg.checks.faults import BATCH_STATISTICS, CAUSES, DROPPED_DISCOUNT, UNEXPLAINED
 from tabpg.checks.free_terms import state_baseline
 from tabpg.checks.matching import Match, Matcher
 from tabpg.checks.options import GROUP_FORMULAS
@@ -18,10 +18,7 @@ from tabpg.estimators.batch import FIELDS
 if TYPE_CHECKING:
     from tabpg.checks.examination import Examination
 
-_OFTEN_MEANT = frozenset(
-    {"same-batch-baseline", "divided-by-group-deviation", "divided-by-episode-length", "token-mean"}
-)
-_USUAL_GAMMAS = (0.99, 1.0, 0.95, 0.9, 0.995, 0.999, 0.98, 0.97)
+_OFTEN_MEANT = BATCH_STATISTICS | {"divided-by-episode-length"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,11 +200,6 @@ def _hints(matcher: Matcher) -> list[str]:
                 return [f"It computes another formula, for which pass expect={other!r}."]
         if best_match(matcher.matches(own + readings(options, "unbiased"), (state_baseline,))):
             return ["It is another formula, or has a baseline of its own. Try expect='unbiased'."]
-    for gamma in _USUAL_GAMMAS if options.gamma is None else ():
-        if best_match(matcher.with_gamma(gamma).matches(own)):
-            return [
-                f"It is right for gamma = {gamma:g}, whatever the batch's. Pass gamma={gamma:g}."
-            ]
     return []
 
 

@@ -31,8 +31,8 @@ class InvalidError(Exception):
         self.error = error
 
     @classmethod
-    def raised(cls, error: BaseException) -> "InvalidError":
-        return cls(f"The function raised {type(error).__name__}.", error)
+    def raised(cls, error: BaseException, given: str = "") -> "InvalidError":
+        return cls(f"The function raised {type(error).__name__}. {given}".rstrip(), error)
 
     @property
     def traceback(self) -> str | None:
@@ -80,6 +80,11 @@ class Subject:
         self.tolerance = options.tolerance or TOLERANCE
         self.calls = 0
         self._convention: _Convention | None = None
+
+    @property
+    def backend(self) -> str | None:
+        """The one that the function accepted, or until then the one that was asked for."""
+        return self._convention.backend if self._convention else self.options.backend
 
     def run(self, trial: Trial) -> Run:
         outputs, targets = zip(*(self.call(trial, i) for i in range(trial.calls)), strict=True)
@@ -173,7 +178,7 @@ class Subject:
         except autodiff.BadOutputError as error:
             raise InvalidError(str(error)) from error
         except (Exception, SystemExit) as error:
-            raise InvalidError.raised(error) from None
+            raise InvalidError.raised(error, _described(options.layout, shape, turned)) from None
         finally:
             self._note_edits(lent, backend)
         if options.level == "loss":
@@ -220,6 +225,16 @@ def tolerance_for(output: Any, array: Floats) -> float:
         if (digits == np.round(digits)).all() and len(set(exponents[digits % 2 == 1])) > 2:
             return tolerance
     return TOLERANCE
+
+
+def _described(layout: str, shape: tuple[int, ...], turned: bool) -> str:
+    """The batch of one call, whose `shape` has rows first."""
+    opening = f"Its batch had layout={layout!r} and the shape {shape[::-1] if turned else shape}"
+    if layout in ("flat", "episode"):
+        return f"{opening}, with steps along {'the last' if shape[1:] else 'its one'} axis."
+    if turned:
+        return f"{opening}, which is (time, rows) because of time_major=True."
+    return f"{opening}, which is (rows, time). For (time, rows), pass time_major=True."
 
 
 def _invoke(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -131,6 +131,11 @@ class Trial:
         return self.steps.gamma ** self["t"]
 
     @cached_property
+    def returns(self) -> Floats:
+        """Each episode's discounted return."""
+        return np.asarray(np.bincount(self.episode, self["rewards"] * self.discounts), float)
+
+    @cached_property
     def policy_rows(self) -> Integers:
         """Each cell's row in the policy's (layers × observations, A) table."""
         policy = self.probe.policy

@@ -23,13 +23,15 @@ _FORMULAS = {
 
 def target(options: Options, formula: Formula | None, truncated: bool) -> str:
     """What the function was held to. `formula` is the reading that it came closest to."""
+    cut = ""
     if options.expect == "unbiased":
         text = "the true gradient"
         if formula is None:
             return f"an expectation equal to {text}"
         if truncated:
-            boots = "with a bootstrap" if bootstraps(formula, options) else "with no bootstrap"
-            text += f", or under a time limit that of the first H steps {boots}"
+            boots = bootstraps(formula, options)
+            later = "the critic's value stands in for" if boots else "it omits"
+            cut = f". Where a time limit cuts an episode, {later} the later rewards"
     else:
         text = _FORMULAS[options.expect] + "".join(_details(options, formula, truncated))
         text += ", against the reference under the same critic"
@@ -42,7 +44,7 @@ def target(options: Options, formula: Formula | None, truncated: bool) -> str:
         for name, size in (("an entropy bonus", options.entropy), ("a KL penalty", options.kl))
         if size
     ]
-    return f"{text}, plus {' and '.join(terms)}" if terms else text
+    return (f"{text}, plus {' and '.join(terms)}" if terms else text) + cut
 
 
 def _details(options: Options, formula: Formula | None, truncated: bool) -> list[str]:
@@ -113,13 +115,16 @@ def not_exercised(
     def met(*fields: str) -> bool:
         return any(np.all([trial[name] for name in fields], axis=0).any() for trial in trials)
 
+    limited = any(trial.probe.has_time_limit and trial["truncated"].any() for trial in trials)
+    at_horizon = met("truncated") and not limited
     gammas = {trial.steps.gamma for trial in trials}
     on_policy = options.level == "loss" and options.expect != "ppo" and "old_logp" in read
     missed = {
         "time limits": not met("truncated"),
-        "steps with both flags": met("truncated") and not met("truncated", "terminated"),
+        "time limits, as nothing lies beyond the horizon (give a max_steps below it)": at_horizon,
+        "steps with both flags": limited and not met("truncated", "terminated"),
         "rows cut mid-episode": not cut_rows,
-        "resets inside a row": options.layout in ("padded", "episode"),
+        "resets inside a row (layout='packed')": options.layout in ("padded", "episode"),
         "masks with holes (holes=True)": not options.holes,
         f"any gamma but {min(gammas):g}": len(gammas) == 1,
         "a wrong critic (name the formula with expect=)": options.expect == "unbiased"

@@ -1,8 +1,6 @@
 """`tabpg check`."""
 
-import inspect
 import sys
-from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -23,7 +21,7 @@ _LEVELS = ("advantages", "loss", "gradient", "collector")
     "--level",
     type=click.Choice(_LEVELS),
     help="What it computes.  [default: advantages for (batch), gradient for (theta, batch), "
-    "loss for any other two arguments, collector for four]",
+    "loss for any other two arguments, collector for (make_env, values, gamma, lam)]",
 )
 @click.option("--expect", help="unbiased, returns, gae, rloo, dr-grpo, grpo or ppo.")
 @click.option("--layout", help="padded, packed, flat or episode.  [default: padded]")
@@ -54,6 +52,7 @@ def check(target: str, level: str | None, as_json: bool, **given: Any) -> None:
     This runs FILE.py. Exit status 0 means that the function passed, and 1 that it did not.
     """
     from tabpg.checks import api
+    from tabpg.checks.signatures import level_of
 
     options = {key: value for key, value in given.items() if value is not None and value != ()}
     if not options["seed"]:
@@ -67,23 +66,6 @@ def check(target: str, level: str | None, as_json: bool, **given: Any) -> None:
     # What the user's code prints must not get into the verdict, which may be JSON.
     with redirect_stdout(sys.stderr):
         function = load_function(target)
-        verdict = getattr(api, f"check_{level or _level_of(function)}")(function, **options)
+        verdict = getattr(api, f"check_{level or level_of(function)}")(function, **options)
     emit(verdict, as_json)
     click.get_current_context().exit(0 if verdict.ok else FAILED)
-
-
-def _level_of(function: Callable[..., Any]) -> str:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:
-        return "advantages"
-    kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
-    names = [p.name for p in parameters if p.kind in kinds and p.default is p.empty]
-    if len(names) == 2:
-        return "gradient" if names[0] in ("theta", "params") else "loss"
-    if len(names) not in (0, 1, 4):
-        raise TabpgError(
-            f"The function takes ({', '.join(names)}). Wrap it in one that takes (batch), "
-            "(logits, batch) or (theta, batch)."
-        )
-    return "collector" if len(names) == 4 else "advantages"

@@ -25,6 +25,13 @@ FIELDS = (*STEP_FIELDS, *ROW_FIELDS)
 DEFAULT_LAM = 0.95
 # What each field's padding holds, as a multiple of a source's `junk`.
 _JUNK = {"values": 1.0, "next_values": -0.7, "advantages": 0.4, "old_logp": -0.1, "ref_logp": -0.2}
+# Names that mean one thing in some libraries and another in others.
+_AMBIGUOUS = {
+    "dones": "Did you mean 'done', which marks an episode's last step, or 'episode_starts', which "
+    "marks the first after a reset, as CleanRL's dones do?",
+    "next_done": "Use 'done' at the last step of each row.",
+    "next_value": "Use 'last_values' for one per row, or 'next_values' for one per step.",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,13 +85,13 @@ class Batch(Printable):
 
     def __getattr__(self, name: str) -> Any:
         if name not in FIELDS:
-            raise AttributeError(f"A batch has no field {name!r}. {suggest(name, FIELDS, 20)}")
+            raise AttributeError(_no_field(name))
         vars(self)[name] = field = self.source(name)
         return field
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.json_keys:
-            raise KeyError(f"A batch has no field {name!r}. {suggest(str(name), FIELDS, 20)}")
+            raise KeyError(_no_field(str(name)))
         return getattr(self, name)
 
     def keys(self) -> tuple[str, ...]:
@@ -122,6 +129,10 @@ class Batch(Printable):
         notes = [f"The first {len(rows)} steps are shown."] if steps.size > len(rows) else []
         columns = ("episode", "t", "state", "action", "reward", "value", "end")
         return Summary(title, columns, rows, notes)
+
+
+def _no_field(name: str) -> str:
+    return f"A batch has no field {name!r}. {_AMBIGUOUS.get(name) or suggest(name, FIELDS, 20)}"
 
 
 def make_batch(

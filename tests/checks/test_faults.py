@@ -107,7 +107,7 @@ def test_a_fixed_discount_is_wrong_until_it_is_pinned():
         b.gamma = 0.99
         return returns(b)
 
-    assert "Pass gamma=0.99" in str(tabpg.check_advantages(fn, expect="returns"))
+    assert "It passes with gamma=0.99." in str(tabpg.check_advantages(fn, expect="returns"))
     assert tabpg.check_advantages(fn, expect="returns", gamma=0.99).status == "correct"
 
 
