@@ -10,7 +10,7 @@ import numpy as np
 from tabpg.arrays import Floats, Integers
 from tabpg.checks.bench import Bench
 from tabpg.checks.options import Options
-from tabpg.checks.probes import Pool, Probe
+from tabpg.checks.probes import Pool, Probe, small_probes
 from tabpg.checks.trials import Trial
 from tabpg.estimators.enumeration import Episodes
 from tabpg.estimators.multisets import multisets
@@ -117,7 +117,13 @@ def sample_size(options: Options, width: int) -> int:
     return options.n or max(min(DEFAULT_SAMPLE, _SAMPLED_CELLS // width), 1000)
 
 
-def longest_episode(probe: Probe, options: Options) -> int:
+def common_width(probes: list[Probe], options: Options) -> int:
+    """The longest episode of a check that starts from these probes."""
+    later = small_probes(options) if options.mdp is None else [probes[0].nudged]
+    return max(_longest_episode(probe, options) for probe in [*probes, *later])
+
+
+def _longest_episode(probe: Probe, options: Options) -> int:
     """The longest that a check can meet, of all the episodes or of those that it would draw."""
     if probe.pool is not None:
         return int(np.diff(probe.pool.episodes.offsets).max())

@@ -8,7 +8,7 @@ import numpy as np
 
 from tabpg.checks import survey
 from tabpg.checks.bench import Bench
-from tabpg.checks.designs import Design, longest_episode, sample_size
+from tabpg.checks.designs import Design, common_width, sample_size
 from tabpg.checks.expectation import Finding, Measurement, judge_exactly, judge_sample, measure
 from tabpg.checks.formula import Formula
 from tabpg.checks.levels import express
@@ -45,12 +45,7 @@ class Examination:
         self.subject, self.options = subject, subject.options
         options = self.options
         self.probes = rich_probes(options)
-        if options.mdp is None:
-            met = [*self.probes, *small_probes(options)]
-        else:
-            met = [self.probes[0], self._nudged]
-        width = max(longest_episode(probe, options) for probe in met)
-        self.bench = Bench(options, width, options.cuts)
+        self.bench = Bench(options, common_width(self.probes, options), options.cuts)
         try:
             self._survey()
         except InvalidError:
@@ -82,10 +77,6 @@ class Examination:
         ends, limits = trial.cut_rows, band(output, self.subject.tolerance)[trial.cut_rows]
         unbooted = (trial["rewards"] - trial["values"])[ends]
         return not any((abs(output[ends] - form) <= limits).all() for form in (0, unbooted))
-
-    @cached_property
-    def _nudged(self) -> Probe:
-        return self.probes[0].nudged()
 
     @property
     def coupled(self) -> bool:
@@ -144,7 +135,7 @@ class Examination:
         finding = self._judge(measurements, exact)
         if own and finding.scale != 1 and finding.outcome != "biased":
             # On one model and policy, a bias along the gradient looks like a scale.
-            measurements.append(self._measure(self._nudged, exact, 1))
+            measurements.append(self._measure(self.probes[0].nudged, exact, 1))
             finding = self._judge(measurements, exact)
         return finding
 

@@ -35,7 +35,8 @@ def check(function: Callable[..., Any], options: Options) -> Verdict:
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
         verdict = _judge(name, subject)
-        slip = _slip(name, subject) if verdict.error or UNEXPLAINED in verdict.causes else []
+        raised = verdict.error is not None
+        slip = _slip(name, subject, raised) if raised or UNEXPLAINED in verdict.causes else []
     notes, mutated = (*verdict.notes, *slip), tuple(sorted(subject.mutated))
     return dataclasses.replace(verdict, notes=notes, mutated=mutated)
 
@@ -47,9 +48,9 @@ def _judge(name: str, subject: Subject) -> Verdict:
         return invalid(name, subject.options, failure)
 
 
-def _slip(name: str, subject: Subject) -> list[str]:
+def _slip(name: str, subject: Subject, raised: bool) -> list[str]:
     """A note of other keywords under which the whole check passes, or names the fault."""
-    for changes in islice(likely_changes(subject), _MAX_RETRIES):
+    for changes in islice(likely_changes(subject, raised), _MAX_RETRIES):
         options = dataclasses.replace(subject.options, **changes)
         verdict, keywords = _judge(name, Subject(subject.function, options)), spelled(changes)
         advice = "Pass that if it is what your code is written for."

@@ -120,6 +120,7 @@ class Probe:
 
         return make_walker(self.policy, self.cut)
 
+    @cached_property
     def nudged(self) -> "Probe":
         """The same with another policy, on which a true scale is the same and a bias is not."""
         source = self.policy.source

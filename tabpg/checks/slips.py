@@ -6,7 +6,7 @@ from typing import Any
 
 from tabpg.checks import survey
 from tabpg.checks.bench import Bench
-from tabpg.checks.designs import longest_episode
+from tabpg.checks.designs import common_width
 from tabpg.checks.faults import FAULTS
 from tabpg.checks.matching import Matcher
 from tabpg.checks.options import Options
@@ -22,12 +22,14 @@ _LEAST_EPISODES = 8
 _ONE_AXIS = ("flat", "episode")
 
 
-def likely_changes(subject: Subject) -> Iterator[dict[str, Any]]:
+def likely_changes(subject: Subject, raised: bool) -> Iterator[dict[str, Any]]:
     """Changes of keywords under which a few calls give a usual formula, the likeliest first."""
     options = dataclasses.replace(subject.options, backend=subject.backend)
-    probe = rich_probes(options)[0]
-    width = longest_episode(probe, options)
-    for arrangement in _arrangements(options):
+    probes = rich_probes(options)
+    probe, width = probes[0], common_width(probes, options)
+    # A loss is slow to differentiate on new shapes, and its layout seldom matters if it runs.
+    arrangements = _arrangements(options) if raised or options.level != "loss" else [{}]
+    for arrangement in arrangements:
         changed = dataclasses.replace(options, **arrangement)
         bench, retried = Bench(changed, width, changed.cuts), Subject(subject.function, changed)
         plan = survey.plan(probe, bench)
@@ -68,6 +70,8 @@ def _arrangements(options: Options) -> list[dict[str, Any]]:
     """Each layout and order of axes, as its difference from the one that was asked for."""
     with_rows = [(layout, turned) for layout in ("packed", "padded") for turned in (False, True)]
     without = [(layout, False) for layout in _ONE_AXIS[: 1 + (not options.group)]]
+    if options.backend == "jax":  # It would compile anew for each length.
+        without = [choice for choice in without if choice[0] == options.layout]
     changes = [
         {
             name: value
