@@ -1,5 +1,8 @@
 """Sweeps of the Bellman optimality operator. A choice is an action per state, or −1 for none."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import numpy as np
 
 from tabpg.arrays import Flags, Floats, Integers
@@ -15,6 +18,7 @@ ROUNDS, SWEEPS_PER_ROUND = 60, 80
 # An iteration that shrinks the error by less than this per sweep is left to exact solves,
 # once fewer than this part of the choices change in a round.
 SLOW, SETTLED = 0.9, 3e-4
+THREADED_OUTCOMES = 500_000
 # γP under a choice, by rows, and its rewards.
 Rows = tuple[Integers, Integers, Floats, Floats]
 
@@ -33,7 +37,7 @@ def iterate_values(mdp: MDP, allowed: Flags, gamma: float) -> tuple[Floats, Inte
     rows = np.zeros(size + 1, np.int32), np.empty(most, np.int32), np.empty(most), np.zeros(size)
     previous = np.full(size, -1, np.int32)
     for _ in range(ROUNDS):
-        low, high = best_step(model, allowed, V, swept, choice)
+        low, high = _step(model, allowed, V, swept, choice)
         if ending:
             low, high = min(low, 0.0), max(high, 0.0)
         V, swept = swept, V
@@ -48,18 +52,32 @@ def iterate_values(mdp: MDP, allowed: Flags, gamma: float) -> tuple[Floats, Inte
         if not _follow(rows, goal, V, swept) and changed < SETTLED:
             break
         choice, previous = previous, choice
-    best_step(model, allowed, V, swept, choice)
+    _step(model, allowed, V, swept, choice)
     return V, choice, False
+
+
+def _step(
+    model: Tables, allowed: Flags, V: Floats, out: Floats, choice: Integers
+) -> tuple[float, float]:
+    """`best_step` for every state, on two threads where that pays."""
+    step, size = partial(best_step, model, allowed, V, out, choice), len(V)
+    if len(model.next_state) < THREADED_OUTCOMES:
+        return step(0, size)
+    with ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(step, size // 2, size)
+        lows, highs = zip(step(0, size // 2), pending.result(), strict=True)
+    return min(lows), max(highs)
 
 
 @kernel(_nrt=False, fastmath={"contract"})
 def best_step(
-    model: Tables, allowed: Flags, V: Floats, out: Floats, choice: Integers
+    model: Tables, allowed: Flags, V: Floats, out: Floats, choice: Integers, begin: int, end: int
 ) -> tuple[float, float]:
     """out = max Q, with the first best action. Returns the least and greatest of out − V."""
-    n_states, n_actions = allowed.shape
+    n_actions = allowed.shape[1]
     low, high = np.inf, -np.inf
-    for s in range(n_states):
+    # Knowing that s is not negative, the compiler leaves out the checks for wraparound.
+    for s in range(max(begin, 0), end):
         best, chosen = -np.inf, -1
         for a in range(n_actions):
             later = row_product(
@@ -80,7 +98,7 @@ def best_steps(
 ) -> None:
     """Backward induction over the steps in `span`."""
     for t in range(span[1] - 1, span[0] - 1, -1):
-        best_step(model, allowed, V[t + 1], V[t], choices[t])
+        best_step(model, allowed, V[t + 1], V[t], choices[t], 0, len(allowed))
 
 
 @kernel(_nrt=False)

@@ -53,9 +53,8 @@ class Krylov:
         least = float(self._split.leak.min())
         if least >= 1e-4 or 0 < self._split.leak.max() <= 2 * least:
             return 1 / least
-        times = np.zeros(len(self._split.leak))
-        residual = self._refine(np.ones(len(times)), False, 0.05, 0.0, times)
-        bound = float(times.max()) / (1 - residual) if residual < 1 else np.inf
+        _, residual, longest = self._refine(np.ones(len(self._split.leak)), False, 0.05, 0.0, None)
+        bound = longest / (1 - residual) if residual < 1 else np.inf
         return min(bound, 1 / least if least > 0 else np.inf)
 
     def solve(
@@ -66,42 +65,38 @@ class Krylov:
         if time * EPSILON > ACCEPTED:
             return None
         scale = float(abs(right).max()) or 1.0
-        x = np.zeros(len(right)) if guess is None else guess / scale
-        residual = self._refine(right / scale, transposed, 0.0, AIM / time, x)
-        if not time * residual <= ACCEPTED * _norm(x, transposed):
+        start = None if guess is None else guess / scale
+        x, residual, length = self._refine(right / scale, transposed, 0.0, AIM / time, start)
+        if not time * residual <= ACCEPTED * length:
             return None
         x *= scale
         return x, time * residual * scale
 
     def _refine(
-        self, right: Floats, transposed: bool, absolute: float, relative: float, x: Floats
-    ) -> float:
-        """Improve x until its true residual is below absolute + relative·‖x‖, or stalls.
+        self, right: Floats, transposed: bool, absolute: float, relative: float, x: Floats | None
+    ) -> tuple[Floats, float, float]:
+        """Restart from the true residual until it is below absolute + relative·‖x‖, or stalls.
 
-        Returns a bound on that residual.
+        Returns x, a bound on its residual, and ‖x‖.
         """
-        residual, work = np.empty(len(right)), np.empty((6, len(right)))
-        measure = partial(_residual, *self._rows, self._split.leak, right, x, transposed, residual)
-        size, rounding, length = measure() if x.any() else (np.inf, 0.0, 0.0)
-        if length and size < _norm(right, transposed):
+        measure = partial(_residual, *self._rows, self._split.leak, right, transposed)
+        residual, work, size = np.empty(len(right)), np.empty((6, len(right))), np.inf
+        if x is not None:
+            size, _, length = measure(x, residual)
             reduction = max(0.1 * relative * length / (size or 1), 1e-14)
-        else:
-            # A start that is worse than 0 is dropped: it might never shrink to a tiny answer.
-            x[:], residual[:] = 0.0, right
+        # A start that is no better than 0 is dropped: it might never shrink to a tiny answer.
+        if x is None or not size < abs(right).max():
+            x, residual = np.zeros(len(right)), right.copy()
             reduction = 1e-4 if absolute else max(4 * relative, 1e-14)
         for attempt in range(ROUNDS):
             _bicgstab(self._split, residual, transposed, reduction, attempt, work, x)
             before = size
-            size, rounding, length = measure()
+            size, rounding, length = measure(x, residual)
             goal = max(absolute + relative * length, rounding)
             if size <= goal or (attempt and not size < before / 2):
                 break
             reduction = 0.1 * goal / size
-        return size + rounding
-
-
-def _norm(x: Floats, transposed: bool) -> float:
-    return float(abs(x).sum() if transposed else abs(x).max())
+        return x, size + rounding, length
 
 
 @kernel(_nrt=False)
@@ -163,8 +158,8 @@ def _residual(
     discount: float,
     leak: Floats,
     right: Floats,
-    x: Floats,
     transposed: bool,
+    x: Floats,
     out: Floats,
 ) -> tuple[float, float, float]:
     """Fill `out` with the residual. Returns its norm, an allowance for its rounding, and ‖x‖.

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import tabpg
+from tabpg.exact import bellman
 from tests import naive_exact as naive
 
 MOVE = st.tuples(st.sampled_from([0, 1, 2, 3, None]), st.sampled_from([-2.0, -1.0, 0.0, 0.0, 1.0]))
@@ -130,3 +131,12 @@ def test_a_long_chain_takes_few_rounds(options):
     size = 20_000
     best = tabpg.optimal(tabpg.chain(size, episodic="gamma" in options, **options))
     assert_allclose(best.J, options.get("gamma", 1) ** (size - 2), rtol=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_two_threads_change_no_digit(seed, monkeypatch):
+    mdp = tabpg.garnet(301, seed=seed, gamma=0.99)
+    alone = tabpg.optimal(mdp)
+    monkeypatch.setattr(bellman, "THREADED_OUTCOMES", 0)
+    shared = tabpg.optimal(mdp)
+    assert (shared.V == alone.V).all() and (shared.actions == alone.actions).all()
