@@ -15,6 +15,7 @@ from tabpg.errors import TabpgError
 Floats = NDArray[np.float64]
 Integers = NDArray[np.integer[Any]]
 Flags = NDArray[np.bool_]
+CACHE_LINE = 64
 
 
 def frozen(array: Any, dtype: DTypeLike = np.float64) -> NDArray[Any]:
@@ -22,6 +23,12 @@ def frozen(array: Any, dtype: DTypeLike = np.float64) -> NDArray[Any]:
     view = np.asarray(array, dtype, order="C").view()
     view.flags.writeable = False
     return view
+
+
+def aligned(size: int) -> Floats:
+    """Zeros that start on a cache line, so that no vector straddles two."""
+    room = np.zeros(size + CACHE_LINE // 8)
+    return room[-room.ctypes.data % CACHE_LINE // 8 :][:size]
 
 
 def floats(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeVar, overload
 
 import numba
@@ -27,13 +28,34 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
     """Compile without the GIL, and cache on disk wherever a cache can be written."""
 
     def decorate(function: Function) -> Function:
-        compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
+        compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(
+            function
+        )
         if is_jitted(compiled):
             with suppress(RuntimeError):  # Raised when no folder is writable.
                 compiled._cache = _SourceKeyedCache(function)
         return compiled
 
     return decorate(function) if function else decorate
+
+
+def inner_kernel(allocates: bool = False, **options: Any) -> Callable[[Function], Function]:
+    """A kernel that only other kernels may call, as an entry from Python is slow to compile.
+
+    One that allocates nothing counts no references, which costs more than a short loop does.
+    """
+    return kernel(_nrt=allocates, no_cpython_wrapper=True, **options)
+
+
+def specialised(function: Function, *arguments: Any) -> Function:
+    """A kernel for arguments of just these types, which it then takes on trust.
+
+    Finding the types of nested tuples takes tens of microseconds at each call, with the GIL held.
+    """
+    dispatcher: Any = function
+    if not is_jitted(dispatcher):
+        return function
+    return dispatcher.compile(tuple(map(numba.typeof, arguments)))
 
 
 class _SourceKeyedCache(FunctionCache):
@@ -59,7 +81,9 @@ def _digest(module_name: str) -> str:
     used = {
         value.__module__
         for value in list(vars(module).values())
-        if is_jitted(value) or (isinstance(value, type) and issubclass(value, tuple))
+        if is_jitted(value)
+        or (isinstance(value, type) and issubclass(value, tuple))
+        or (isinstance(value, FunctionType) and value.__module__ == "tabpg.vectors")
     }
     imported = sorted(name for name in used - {module_name} if name.startswith("tabpg."))
     source = Path(str(module.__file__)).read_bytes()

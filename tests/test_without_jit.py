@@ -45,8 +45,8 @@ def sources(mdp, policy):
     return found.start, found.transitions
 
 
-def sampled(mdp, policy, spec, n=41, variance=True):
-    """41 episodes are more than the walker has lanes, and leave an unpaired row."""
+def sampled(mdp, policy, spec, n=71, variance=True):
+    """71 episodes are more than the walker has lanes, and leave an unpaired row."""
     found = tabpg.sample(mdp, policy, spec, n=n, threads=1, variance=variance)
     return found.steps, found.mean, found.variance if variance else 0
 
@@ -69,6 +69,11 @@ def all_jobs():
         jobs[f"solve {objective}"] = partial(solved, *case)
         jobs[f"landscape {objective}"] = partial(surveyed, *case)
         jobs[f"optimal {objective}"] = partial(best, case[0])
+    many = tabpg.garnet(3, 2, 2, gamma=0.9), None, np.linspace(-1, 1, 390).reshape(65, 3, 2)
+    jobs["landscape in lanes"] = lambda: [tabpg.landscape(*many).gradient]
+    wide = tabpg.garnet(17, 2, 8, gamma=0.9, horizon=3), tabpg.Softmax(np.eye(17, 2))
+    jobs["landscape by dense steps"] = partial(surveyed, *wide)
+    jobs["sample in one pass"] = partial(sampled, *wide, "reinforce:baseline=value")
     jobs["solve by iteration"] = partial(
         solved, *naive_exact.random_case("discounted", "gibbs", 0, 130)
     )

@@ -9,15 +9,17 @@ from numpy.typing import NDArray
 from tabpg.arrays import Flags, Floats, Integers, frozen
 from tabpg.exact import small
 from tabpg.exact.finite import backward, empty_values, forward, require_room, spans
-from tabpg.exact.small import DenseWork, average, discounted, finite
+from tabpg.exact.small import DenseWork, HorizonWork, average, discounted, finite
 from tabpg.exact.tables import Tables, add_surprise, row_product, tables
-from tabpg.jit import kernel
+from tabpg.jit import inner_kernel, kernel
 from tabpg.models.outcomes import SUM_TOLERANCE
 from tabpg.policies.bound import BoundPolicy
 from tabpg.policies.rows import pull_rows, softmax_rows
 
 # Under a horizon, dense steps beat sparse ones up to this many matrix entries per outcome.
 DENSE_RATIO = 6
+# They keep a padded row for each step, which over more steps than this would waste memory.
+MOST_DENSE_STEPS = 100_000
 
 
 class Form(NamedTuple):
@@ -57,7 +59,7 @@ class Workspace(NamedTuple):
     centre: Floats
     values: Floats
     visits: Floats
-    history: Floats
+    timed: HorizonWork
     dense: DenseWork
 
 
@@ -76,8 +78,9 @@ def problem(policy: BoundPolicy, entropy: float = 0.0) -> Problem:
 
 def workspace(policy: BoundPolicy) -> Workspace:
     mdp, shape = policy.mdp, policy.probabilities.shape
-    size = mdp.n_states
-    if mdp.horizon and (policy.layers > 1 or size**2 > DENSE_RATIO * mdp.transitions.nnz):
+    size, horizon = mdp.n_states, mdp.horizon or 0
+    sparse = size**2 > DENSE_RATIO * mdp.transitions.nnz
+    if horizon and (policy.layers > 1 or sparse or horizon > MOST_DENSE_STEPS):
         size = 0
     require_room(size**2, "A compiled evaluation", "Call solve for each theta instead.")
     by_state, rewards, worth = (np.zeros(policy.by_state.shape) for _ in range(3))
@@ -87,7 +90,11 @@ def workspace(policy: BoundPolicy) -> Workspace:
     if not policy.is_softmax:
         slope, centre = policy.slope.copy(), policy.centre.copy()
     tabular = probabilities, by_state, rewards, worth, pooled, local, slope, centre
-    timed = empty_values(mdp), np.zeros((3, mdp.n_states)), np.empty((2, size, mdp.horizon or 0))
+    timed = (
+        empty_values(mdp),
+        np.zeros((3, mdp.n_states)),
+        small.horizon_work(size, horizon),
+    )
     return Workspace(*tabular, *timed, small.dense_work(size, mdp.n_actions))
 
 
@@ -117,7 +124,7 @@ def evaluate(problem: Problem, theta: Floats, work: Workspace, gradient: Floats)
         elif not model.horizon:
             J = discounted(model, pi, work.rewards, work.dense, worth)[0]
         elif len(work.dense.matrix):
-            J = finite(model, pi, work.rewards, work.dense, work.values, work.history, worth)
+            J = finite(model, pi, work.rewards, work.dense, work.timed, work.values, worth)
         else:
             J = _over_horizon(model, work, worth)
     if len(gradient):
@@ -125,7 +132,7 @@ def evaluate(problem: Problem, theta: Floats, work: Workspace, gradient: Floats)
     return J
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def fill_probabilities(form: Form, theta: Floats, positive: bool, work: Workspace) -> bool:
     """Fill `work.probabilities` and `work.by_state`, and say whether theta makes a policy."""
     table, logits = work.probabilities, work.local
@@ -163,7 +170,7 @@ def fill_probabilities(form: Form, theta: Floats, positive: bool, work: Workspac
     return valid
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _over_horizon(model: Tables, work: Workspace, worth: Floats) -> float:
     pi, span, now = work.by_state, (0, model.horizon), work.visits[0]
     backward(model, pi, work.rewards, span, work.values)
@@ -180,7 +187,7 @@ def _over_horizon(model: Tables, work: Workspace, worth: Floats) -> float:
     return J
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _pull_back(form: Form, work: Workspace, gradient: Floats, initial: float) -> None:
     layers, n_states, n_actions = work.worth.shape
     pooled, local = work.pooled.reshape(work.pooled.size), work.local.reshape(work.local.size)

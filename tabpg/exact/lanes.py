@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tabpg.arrays import Floats
+from tabpg.arrays import Floats, aligned
 from tabpg.exact.compiled import Form, Problem
 from tabpg.exact.shaping import LONG_EPISODE
 from tabpg.exact.tables import Tables
@@ -22,7 +22,6 @@ LANES = 64
 BLOCKS = 8
 # Beyond these a block outgrows the cache, and one policy at a time is as quick.
 MOST_STATES, MOST_PAIRS = 40, 1024
-CACHE_LINE = 64
 LARGEST = float(np.finfo(float).max)
 
 
@@ -62,11 +61,7 @@ def evaluate_lanes(problem: Problem, thetas: Floats, J: Floats, gradient: Floats
 
 
 def _empty(*shape: int) -> Floats:
-    """(*shape, LANES), aligned so that no vector straddles two cache lines."""
-    size = math.prod(shape) * LANES
-    room = np.empty(size + CACHE_LINE // 8)
-    begin = -room.ctypes.data % CACHE_LINE // 8
-    return room[begin : begin + size].reshape(*shape, LANES)
+    return aligned(math.prod(shape) * LANES).reshape(*shape, LANES)
 
 
 @kernel(_nrt=False)

@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tabpg.arrays import Flags, Floats
+from tabpg.arrays import Flags, Floats, aligned
 from tabpg.exact.dense import factor, substitute
 from tabpg.exact.shaping import LONG_EPISODE, is_blurred, shape
 from tabpg.exact.tables import Tables, row_product
-from tabpg.jit import kernel
+from tabpg.jit import inner_kernel, kernel
+from tabpg.vectors import add_multiple, on_stack
 
 # An anchor is moved if another state of its class is visited this many times as often.
 RARE_ANCHOR = 100.0
+_COLUMNS = 16
 
 
 class DenseWork(NamedTuple):
@@ -30,7 +32,23 @@ def dense_work(size: int, n_actions: int) -> DenseWork:
     return DenseWork(np.empty((size, size)), np.empty((7, size)), flags, table)
 
 
-@kernel(_nrt=False)
+class HorizonWork(NamedTuple):
+    """Each row is by state, and padded with zeros to whole vectors."""
+
+    moves: Floats  # γP
+    arrivals: Floats  # γPᵀ
+    values: Floats  # Vₜ, up to the horizon's own, which is 0.
+    visits: Floats  # γᵗpₜ
+    spare: Floats
+
+
+def horizon_work(size: int, horizon: int) -> HorizonWork:
+    width = -(-size // _COLUMNS) * _COLUMNS * (horizon > 0)
+    heights = size, size, horizon + 1, horizon, 3
+    return HorizonWork(*(aligned(rows * width).reshape(rows, width) for rows in heights))
+
+
+@inner_kernel()
 def _induce(
     model: Tables, pi: Floats, rewards: Floats, matrix: Floats, leak: Floats, mean: Floats
 ) -> None:
@@ -52,7 +70,7 @@ def _induce(
         leak[s], mean[s] = 1 - model.gamma + model.gamma * stop if acting else 1.0, reward
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _has_untaken(model: Tables, pi: Floats, s: int) -> bool:
     """Whether an available action has probability 0. With closed classes, J can jump there."""
     for a in range(pi.shape[2]):
@@ -62,7 +80,7 @@ def _has_untaken(model: Tables, pi: Floats, s: int) -> bool:
     return False
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _can_leave(model: Tables, members: Floats, s: int) -> bool:
     """Whether any action leaves a class, which then is closed only by a 0 or an underflow."""
     n_actions = model.stop.shape[1]
@@ -75,7 +93,7 @@ def _can_leave(model: Tables, members: Floats, s: int) -> bool:
     return False
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _reshape(model: Tables, pi: Floats, factors: Floats, spare: Floats, table: Floats) -> None:
     """The second round of `shaping`."""
     for s in range(len(spare)):
@@ -183,54 +201,56 @@ def average(
     return np.nan if is_blurred(pi, rewards, worth, law, row) else J, closed
 
 
-@kernel(_nrt=False, fastmath={"reassoc", "contract"})
+@inner_kernel()
 def finite(
     model: Tables,
     pi: Floats,
     rewards: Floats,
     work: DenseWork,
+    timed: HorizonWork,
     V: Floats,
-    history: Floats,
     worth: Floats,
 ) -> float:
-    """J under a horizon, several times faster than by the sparse recursion.
-
-    V is (H + 1, S) with a last row of zeros. `history` is (2, S, H): room for γᵗpₜ and Vₜ₊₁.
-    """
-    matrix, vectors, _, _ = work
+    """J under a horizon, several times faster than by the sparse recursion. V is (H + 1, S)."""
+    matrix, rho, leak = work.matrix, work.vectors[0], work.vectors[1]
+    moves, arrivals, values, visits, spare = timed
     size, n_actions = len(matrix), pi.shape[2]
-    now, after, rho, mean = vectors[0], vectors[1], vectors[2], vectors[3]
-    _induce(model, pi, rewards, matrix, after, mean)
-    for t in range(model.horizon - 1, -1, -1):
-        for s in range(size):
-            total = mean[s]
-            for j in range(size):
-                total -= matrix[s, j] * V[t + 1, j]
-            V[t, s] = total
-    J = 0.0
-    for s in range(size):
-        J, now[s], rho[s] = J + model.start[s] * V[0, s], model.start[s], 0.0
-    if not len(worth):
-        return J
-    for s in range(size):
-        for j in range(s):
-            matrix[s, j], matrix[j, s] = matrix[j, s], matrix[s, j]
-    for t in range(model.horizon):
-        for s in range(size):
-            total = 0.0
-            for j in range(size):
-                total -= matrix[s, j] * now[j]
-            after[s], rho[s] = total, rho[s] + now[s]
-            history[0, s, t], history[1, s, t] = now[s], V[t + 1, s]
-        now, after = after, now
+    mean, zeros, total = spare[0], spare[1], spare[2]
+    _induce(model, pi, rewards, matrix, leak, mean)
     for s in range(size):
         for j in range(size):
-            total = 0.0
-            for t in range(model.horizon):
-                total += history[0, s, t] * history[1, j, t]
-            after[j] = total
+            moves[s, j] = arrivals[j, s] = -matrix[s, j]
+        visits[0, s] = rho[s] = model.start[s]
+    for t in range(model.horizon - 1, -1, -1):
+        _combine(mean, values[t + 1], arrivals, values[t])
+        for s in range(size):
+            V[t, s] = values[t, s]
+    J = 0.0
+    for s in range(size):
+        J += model.start[s] * V[0, s]
+    if not len(worth):
+        return J
+    for t in range(1, model.horizon):
+        _combine(zeros, visits[t - 1], moves, visits[t])
+        for s in range(size):
+            rho[s] += visits[t, s]
+    for s in range(size):
+        _combine(zeros, visits[:, s], values[1:], total)
         for a in range(n_actions):
             pair = s * n_actions + a
-            later = row_product(model.first, model.next_state, model.probability, pair, after)
+            later = row_product(model.first, model.next_state, model.probability, pair, total)
             worth[0, s, a] = rho[s] * rewards[0, s, a] + model.gamma * later
     return J
+
+
+@inner_kernel(forceinline=True)
+def _combine(initial: Floats, weights: Floats, rows: Floats, out: Floats) -> None:
+    """out = initial + weights @ rows."""
+    count, width = rows.shape
+    for column in range(0, width, _COLUMNS):
+        sums = on_stack(1, _COLUMNS, np.float64)
+        add_multiple(sums, _COLUMNS, 1.0, initial, column)
+        for i in range(count):
+            add_multiple(sums, _COLUMNS, weights[i], rows, i * width + column)
+        for j in range(_COLUMNS):
+            out[np.uint64(column + j)] = sums[0, j]

@@ -26,7 +26,7 @@ def empty_sums(size: int) -> Sums:
     return Sums(*np.zeros((4, size)))
 
 
-@kernel(fastmath={"contract"})
+@kernel(_nrt=False, fastmath={"contract"})
 def add_rows(sums: Sums, rows: Floats) -> None:
     """Add whole estimates, one per row."""
     count, shift, total, squares = sums
@@ -48,7 +48,7 @@ def add_rows(sums: Sums, rows: Floats) -> None:
         count[j] += len(rows)
 
 
-@kernel
+@kernel(_nrt=False)
 def add_entries(sums: Sums, parameters: Integers, values: Floats) -> None:
     """Add sparse estimates. Each estimate names a parameter at most once."""
     count, shift, total, squares = sums

@@ -52,7 +52,7 @@ class Job:
     @property
     def per_chunk(self) -> int:
         """Estimates that share one set of sums. Merging must stay cheap beside filling them."""
-        return self.per_call * (2 + 16 * self.size // CALL_COST)
+        return self.per_call * (4 + 16 * self.size // CALL_COST)
 
 
 def chunk_tallies(

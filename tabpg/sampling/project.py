@@ -8,17 +8,20 @@ import scipy.sparse as sp
 from numpy import uint32, uint64
 from numpy.typing import NDArray
 
-from tabpg.arrays import Floats, Integers, frozen
+from tabpg.arrays import Floats, Integers, aligned, frozen
 from tabpg.estimators.enumeration import Episodes
-from tabpg.jit import kernel
+from tabpg.jit import inner_kernel, kernel
 from tabpg.models.settings import Features
 from tabpg.policies.bound import BoundPolicy
 from tabpg.sampling.accumulate import Sums, add_entries, add_rows
+from tabpg.vectors import add_multiple, on_stack
 
 # CREDIT sums the weights by row, and leaves the projection to the end: enough for a mean.
 # TABLE is a tabular policy's shortcut. DENSE and SPARSE add up stored rows of scores.
 CREDIT, TABLE, DENSE, SPARSE = range(4)
 _BUFFER = 2048
+# Dense scores are summed this many columns at a time, which stay in registers.
+_COLUMNS = 32
 _NONE = frozen(np.empty(0))
 _NO_INDICES = frozen(np.empty(0), np.int64)
 
@@ -88,7 +91,9 @@ def score_projector(
     if isinstance(scores, sp.csr_array) and scores.nnz > 0.2 * scores.shape[0] * size:
         scores = scores.toarray()
     if isinstance(scores, np.ndarray) and baseline is None:
-        projector = projector._replace(scores=frozen(scores.ravel()))
+        stored = aligned(scores.size + _COLUMNS)  # The last row too may be read past its end.
+        stored[: scores.size].reshape(scores.shape)[:] = scores
+        projector = projector._replace(scores=frozen(stored))
     else:
         matrix = sp.csr_array(scores)
         projector = projector._replace(
@@ -111,20 +116,33 @@ def cost_of(projector: Projector, steps: float) -> float:
     return steps * (1 + width) + projector.whole * projector.size / 32
 
 
-@kernel
-def new_scratch(projector: Projector) -> Floats:
-    """Zeros for `project` to work in, which it leaves as zeros."""
-    return np.zeros(projector.size if projector.method in (TABLE, SPARSE) else 0)
+class Scratch(NamedTuple):
+    """Room for `project` to work in."""
+
+    estimates: Floats  # Zeros between calls: as many rows as fit the fastest cache, or one.
+    values: Floats
+    parameters: Integers
 
 
 @kernel
+def new_scratch(projector: Projector) -> Scratch:
+    size = projector.size if projector.method != CREDIT else 0
+    if projector.whole:
+        rows = max(2, _BUFFER // max(size, 1) // 2 * 2)
+        return Scratch(np.zeros((rows, size)), np.empty(size), np.empty(0, np.int64))
+    room = _BUFFER + size
+    return Scratch(np.zeros((1, size)), np.empty(room), np.empty(room, np.int64))
+
+
+# From here on nothing allocates, and so nothing need count references at each episode.
+@kernel(_nrt=False)
 def project(
     projector: Projector,
     episodes: Episodes,
     group: int,
     weights: Floats,
     second: Floats,
-    scratch: Floats,
+    scratch: Scratch,
     sums: Sums,
 ) -> None:
     """Add to `sums` one estimate, Σ weight · score, for each `group` episodes in a row.
@@ -151,7 +169,7 @@ def project(
         for step in range(steps):
             sums.total[rows[step]] += weights[step]
         return
-    work = _Steps(offsets[::group].copy(), rows, weights, second)
+    work = _Steps(offsets[::group], rows, weights, second)
     if projector.whole:
         _project_whole(projector, work, scratch, sums)
     else:
@@ -183,63 +201,57 @@ def _scatter(projector: Projector, work: _Steps, index: int, scratch: Floats) ->
             scratch[j] += own * projector.scores[uint64(entry)]
 
 
-@kernel(fastmath={"contract"})
-def _project_whole(projector: Projector, work: _Steps, scratch: Floats, sums: Sums) -> None:
-    size, count, centre = projector.size, len(work.bounds) - 1, projector.centre
-    estimates = np.empty((max(2, min(count, _BUFFER // size // 2 * 2)), size))
-    width = size // max(projector.n_actions, 1)
-    totals = np.empty(width)
+@inner_kernel()
+def _project_whole(projector: Projector, work: _Steps, scratch: Scratch, sums: Sums) -> None:
+    count, estimates = len(work.bounds) - 1, scratch.estimates
     for first in range(0, count, len(estimates)):
         filled = min(len(estimates), count - first)
         for i in range(filled):
             if projector.method == DENSE:
-                _sum_dense_rows(projector.scores, work, first + i, estimates, i)
-                continue
-            _scatter(projector, work, first + i, scratch)
-            if projector.method == SPARSE:
-                for j in range(size):
-                    estimates[i, j], scratch[j] = scratch[j], 0.0
-                continue
+                _sum_dense_rows(projector.scores, work, first + i, estimates[i])
+            else:
+                _scatter(projector, work, first + i, estimates[i])
+        add_whole(projector, scratch, filled, sums)
+
+
+@inner_kernel(fastmath={"contract"})
+def add_whole(projector: Projector, scratch: Scratch, count: int, sums: Sums) -> None:
+    """Add the first `count` estimates of the scratch, and clear them. A table's are yet credit."""
+    n_actions, centre, totals = projector.n_actions, projector.centre, scratch.values
+    credits, width = scratch.estimates[:count], projector.size // n_actions if n_actions else 0
+    for i in range(len(credits) if n_actions else 0):
+        for o in range(width):
+            totals[o] = credits[i, o]
+        for action in range(1, n_actions):
             for o in range(width):
-                totals[o] = scratch[o]
-            for action in range(1, projector.n_actions):
-                for o in range(width):
-                    totals[o] += scratch[uint64(action * width + o)]
-            for action in range(projector.n_actions):
-                for o in range(width):
-                    at = uint64(action * width + o)
-                    estimates[i, at], scratch[at] = scratch[at] - centre[at] * totals[o], 0.0
-        add_rows(sums, estimates[:filled])
+                totals[o] += credits[i, uint64(action * width + o)]
+        for action in range(n_actions):
+            for o in range(width):
+                at = uint64(action * width + o)
+                credits[i, at] -= centre[at] * totals[o]
+    add_rows(sums, credits)
+    for i in range(count):
+        for j in range(projector.size):
+            credits[i, j] = 0.0
 
 
 @kernel(inline="always")
-def _sum_dense_rows(scores: Floats, work: _Steps, index: int, estimates: Floats, i: int) -> None:
-    size, rows, weights = estimates.shape[1], work.rows, work.weights
-    begin, end = work.bounds[index], work.bounds[index + 1]
-    fours = begin + (end - begin) // 4 * 4
-    for j in range(size):
-        estimates[i, j] = 0.0
-    for step in range(begin, fours, 4):  # Four steps a pass: the estimate's store is the limit.
-        a, b = uint64(rows[step] * size), uint64(rows[step + 1] * size)
-        c, d = uint64(rows[step + 2] * size), uint64(rows[step + 3] * size)
-        wa, wb, wc, wd = weights[step], weights[step + 1], weights[step + 2], weights[step + 3]
-        for j in range(size):
-            k = uint64(j)
-            estimates[i, j] += (
-                wa * scores[a + k] + wb * scores[b + k] + wc * scores[c + k] + wd * scores[d + k]
-            )
-    for step in range(fours, end):
-        a, wa = uint64(rows[step] * size), weights[step]
-        for j in range(size):
-            estimates[i, j] += wa * scores[a + uint64(j)]
+def _sum_dense_rows(scores: Floats, work: _Steps, index: int, estimate: Floats) -> None:
+    size = len(estimate)
+    for column in range(0, size, _COLUMNS):
+        sums = on_stack(1, _COLUMNS, np.float64)
+        for step in range(uint64(work.bounds[index]), uint64(work.bounds[index + 1])):
+            at = work.rows[step] * size + column
+            add_multiple(sums, _COLUMNS, work.weights[step], scores, at)
+        for j in range(min(_COLUMNS, size - column)):
+            estimate[uint64(column + j)] = sums[0, j]
 
 
-@kernel
-def _project_visited(projector: Projector, work: _Steps, scratch: Floats, sums: Sums) -> None:
+@inner_kernel()
+def _project_visited(projector: Projector, work: _Steps, room: Scratch, sums: Sums) -> None:
     """Pass on only what is not 0. A second visit finds its entries cleared, and adds nothing."""
     n_actions, starts = uint32(projector.n_actions), projector.starts
-    room = _BUFFER + projector.size
-    parameters, values, filled = np.empty(room, np.int64), np.empty(room), uint64(0)
+    scratch, values, parameters, filled = room.estimates[0], room.values, room.parameters, uint64(0)
     for index in range(len(work.bounds) - 1):
         _scatter(projector, work, index, scratch)
         for step in range(work.bounds[index], work.bounds[index + 1]):

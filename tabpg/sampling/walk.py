@@ -11,13 +11,15 @@ from tabpg.arrays import Flags, Floats, Integers
 from tabpg.errors import TooLargeError
 from tabpg.estimators.enumeration import Episodes
 from tabpg.exact.lengths import expected_steps
-from tabpg.jit import kernel
+from tabpg.jit import inner_kernel, kernel
 from tabpg.policies.bound import BoundPolicy
 from tabpg.sampling.alias import MAX_SLOTS, Words, aim, fill_slots, row_word, settle
 from tabpg.sampling.normals import normal
 from tabpg.sampling.streams import GOLDEN, child_key, draw, mix, seed_key
+from tabpg.vectors import on_stack
 
-LANES = 32
+# Episodes that walk side by side, and how many of them one pass of vectors takes.
+LANES, _TEAM = 64, 32
 MAX_MEAN_STEPS = 30_000_000
 NO_CUT = 2**62
 _MAX_TRAIL = 2**29
@@ -128,73 +130,94 @@ def walk(walker: Walker, key: uint64, first: int, count: int, group: int) -> Tra
     lanes = max(min(LANES, count), 1)
     rounds = (count + lanes - 1) // lanes
     room = int(min(float(rounds) * walker.cut, (1.5 * rounds + 12) * walker.mean_steps)) + 1
-    begins, lengths = np.empty(count, np.int64), np.empty(count, np.int64)
+    starts, spans = _starts(walker, key, first, count, group), np.empty((2, count), np.int64)
     while True:
         # An odd number of cache lines keeps the lanes from competing for one cache set.
         room = (room // 16 + 1 | 1) * 16
         if lanes * room > _MAX_TRAIL:
             raise TooLargeError("Some episodes are too long to hold. Set a horizon or max_steps.")
-        trail = Trail(np.empty(lanes * room, uint32), begins, lengths)
-        if _fill_trail(walker, key, first, group, lanes, trail):
+        trail = Trail(np.empty(lanes * room, uint32), spans[0], spans[1])
+        if _fill_trail(walker, starts, lanes, trail):
             return trail
         room *= 2
 
 
-@kernel
-def _fill_trail(
-    walker: Walker, key: uint64, first: int, group: int, lanes: int, trail: Trail
-) -> bool:
+@inner_kernel(allocates=True)
+def _starts(walker: Walker, key: uint64, first: int, count: int, group: int) -> Words:
+    """(2, count): each episode's key, and the row of its first state."""
+    starts = np.empty((2, count), uint64)
+    for i in range(count):
+        starts[0, i] = own = child_key(key, first + i)
+        starts[1, i] = draw(own, _START_DRAW)
+    for i in range(count if group > 1 else 0):
+        leader = first + i - (first + i) % group
+        starts[1, i] = draw(child_key(key, leader), _START_DRAW)
+    for i in range(count):
+        slot, fraction = aim(row_word(0, len(walker.start_slots)), starts[1, i])
+        starts[1, i] = walker.start_rows[settle(walker.start_slots[slot], slot, fraction)]
+    return starts
+
+
+@inner_kernel()
+def _fill_trail(walker: Walker, starts: Words, lanes: int, trail: Trail) -> bool:
     """A lane takes the next episode as soon as its own ends. False if the lanes ran out of room."""
     slots, next_rows, outcomes = walker.slots, walker.next_rows, trail.outcomes
-    layer_size, cut = uint64(walker.layer_size), uint64(walker.cut)
-    start_row, zero, one = row_word(0, len(walker.start_slots)), uint64(0), uint64(1)
+    layer_size, cut, zero, one = uint64(walker.layer_size), uint64(walker.cut), uint64(0), uint64(1)
     room, count = len(outcomes) // lanes, len(trail.lengths)
     # One array, so that the compiler can tell that its rows don't overlap, and vectorise.
-    state = np.zeros((8, LANES), uint64)
+    state = on_stack(8, LANES, uint64)
     keys, rows, born, homes, episodes = state[0], state[1], state[2], state[3], state[4]
     aimed, fractions, places = state[5], state[6], state[7]
     for i in range(lanes):
         homes[i] = i * room
     waiting, tick = 0, zero
-    ended = (one << uint64(lanes)) - one  # A bit for each lane that needs an episode.
     while True:
-        while ended:
-            # From the last lane down, so that a retired lane's replacement has been seen to.
-            lane = _highest_bit(ended)
-            ended ^= one << lane
-            if tick:
-                trail.lengths[episodes[lane]] = tick - born[lane]
-            row = zero
-            while not row and waiting < count:
-                episode = first + waiting
-                own = child_key(key, episode)
-                leader = own if group == 1 else child_key(key, episode - episode % group)
-                slot, fraction = aim(start_row, draw(leader, _START_DRAW))
-                row = walker.start_rows[settle(walker.start_slots[slot], slot, fraction)]
-                keys[lane], rows[lane], born[lane] = own + (one - tick) * GOLDEN, row, tick
-                episodes[lane] = waiting
-                trail.begins[waiting], trail.lengths[waiting] = homes[lane] + tick, 0
-                waiting += 1
-            if not row:
-                lanes -= 1
-                for field in range(5):
-                    state[field, lane] = state[field, lanes]
+        # From the last lane down, so that a retired lane's replacement has been seen to.
+        for team in range((lanes - 1) // _TEAM, -1, -1):
+            base, ended = uint64(team * _TEAM), zero
+            for i in range(_TEAM):
+                at = base + uint64(i)
+                ended |= uint64((rows[at] == zero) | (tick - born[at] == cut)) << uint64(i)
+            ended &= (one << uint64(min(lanes - team * _TEAM, _TEAM))) - one
+            while ended:
+                bit = _highest_bit(ended)
+                lane, ended = base + bit, ended ^ (one << bit)
+                if tick:
+                    trail.lengths[episodes[lane]] = tick - born[lane]
+                row = zero
+                while not row and waiting < count:
+                    own, row = starts[0, uint64(waiting)], starts[1, uint64(waiting)]
+                    keys[lane], rows[lane], born[lane] = own + (one - tick) * GOLDEN, row, tick
+                    episodes[lane] = episode = uint64(waiting)
+                    trail.begins[episode], trail.lengths[episode] = homes[lane] + tick, 0
+                    waiting += 1
+                if not row:
+                    lanes -= 1
+                    for field in range(5):
+                        state[field, lane] = state[field, uint64(lanes)]
         if not lanes or tick == uint64(room):
             return not lanes
-        for i in range(LANES):
-            aimed[i], fractions[i] = aim(rows[i], mix(keys[i] + tick * GOLDEN))
-            places[i] = aimed[i] + (tick - born[i]) * layer_size
-        for i in range(lanes):
-            outcome = settle(slots[places[i]], aimed[i], fractions[i])
-            outcomes[homes[i] + tick] = outcome
-            rows[i] = next_rows[outcome]
+        # Arithmetic and look-ups take turns, as a loop with a look-up is not vectorised.
+        for team in range((lanes + _TEAM - 1) // _TEAM):
+            for member in range(_TEAM):
+                at = uint64(team * _TEAM + member)
+                aimed[at], fractions[at] = aim(rows[at], mix(keys[at] + tick * GOLDEN))
+                places[at] = aimed[at] + (tick - born[at]) * layer_size
+        if lanes > _TEAM:
+            for i in range(lanes):
+                places[i] = slots[places[i]]
+            for i in range(LANES):
+                aimed[i] = settle(places[i], aimed[i], fractions[i])
+            for i in range(lanes):
+                outcomes[homes[i] + tick], rows[i] = aimed[i], next_rows[aimed[i]]
+        else:  # So few lanes would wait longer for another turn than it saves.
+            for i in range(lanes):
+                outcome = settle(slots[places[i]], aimed[i], fractions[i])
+                outcomes[homes[i] + tick], rows[i] = outcome, next_rows[outcome]
         tick += one
-        for i in range(LANES):
-            ended |= uint64((rows[i] == zero) | (tick - born[i] == cut)) << uint64(i)
-        ended &= (one << uint64(lanes)) - one
 
 
-@kernel
+@inner_kernel()
 def _highest_bit(mask: uint64) -> uint64:
     """Read off the exponent of the mask as a float."""
     return (np.float64(np.int64(mask)).view(uint64) >> uint64(52)) - uint64(1023)

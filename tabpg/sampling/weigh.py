@@ -5,7 +5,7 @@ from numpy import uint64
 
 from tabpg.arrays import Floats, Integers
 from tabpg.estimators.rule import Form, Weighing
-from tabpg.jit import kernel
+from tabpg.jit import ZERO, inner_kernel, kernel
 
 _RETURN, _TRACE, _TOTAL = int(Form.RETURN), int(Form.TRACE), int(Form.TOTAL)
 _STRIDE = 16
@@ -31,12 +31,11 @@ def weigh(
     gamma = weighing.gamma if form <= _TOTAL else 0.0
     lam, trust = (weighing.lam, gamma) if form == _TRACE else (1.0, 0.0)
     valued, reweighted = len(values) > 0, len(ratios) > 0
-    plain = (
-        form == _RETURN
-        and weighing.alpha == gamma
-        and not (valued or reweighted or len(last_values))
-    )
-    powers = _powers(weighing, offsets)
+    plain = sums_rewards(weighing) and not (valued or reweighted or len(last_values))
+    longest = ZERO
+    for episode in range(len(offsets) - 1):
+        longest = max(longest, offsets[episode + 1] - offsets[episode])
+    powers = powers_up_to(weighing, longest)
     for episode in range(len(offsets) - 1):
         begin, length = uint64(offsets[episode]), offsets[episode + 1] - offsets[episode]
         ahead = gamma * last_values[episode] if len(last_values) else 0.0
@@ -65,13 +64,16 @@ def weigh(
                 weights[begin + uint64(step)] *= product
 
 
-@kernel
-def _powers(weighing: Weighing, offsets: Integers) -> Floats:
-    """scale · αᵗ, as far as the longest episode goes."""
-    longest = _STRIDE
-    for episode in range(len(offsets) - 1):
-        longest = max(longest, offsets[episode + 1] - offsets[episode])
-    powers, power = np.empty(longest), 1.0
+@kernel(inline="always")
+def sums_rewards(weighing: Weighing) -> bool:
+    """Whether αᵗ times a step's return is the sum of the discounted rewards from that step on."""
+    return weighing.form == _RETURN and weighing.alpha == weighing.gamma
+
+
+@inner_kernel(allocates=True)
+def powers_up_to(weighing: Weighing, longest: int) -> Floats:
+    """scale · αᵗ, for at least `longest` steps."""
+    powers, power = np.empty(max(longest, _STRIDE)), 1.0
     for t in range(_STRIDE):
         powers[t] = weighing.scale * power
         power *= weighing.alpha

@@ -19,6 +19,18 @@ def test_the_kernel_agrees_with_complex_steps(objective, kind, entropy):
     assert_allclose(gradient, naive.gradient(mdp, policy, entropy).ravel(), rtol=1e-9, atol=1e-11)
 
 
+@pytest.mark.parametrize("states", [15, 16, 17, 35])
+@pytest.mark.parametrize("horizon", [1, 6])
+def test_dense_steps_under_a_horizon_at_any_width(states, horizon):
+    mdp = tabpg.garnet(states, 2, 8, gamma=0.9, horizon=horizon, terminal=[1])
+    thetas = np.random.default_rng(states).normal(size=(2, states, 2))
+    assert len(workspace(tabpg.Softmax(thetas[0]).on(mdp)).dense.matrix) == states
+    found = tabpg.landscape(mdp, None, thetas)
+    for theta, J, gradient in zip(thetas, found.J, found.gradient, strict=True):
+        assert_allclose(J, naive.objective(mdp, tabpg.Softmax(theta)), rtol=1e-11)
+        assert_allclose(gradient, naive.gradient(mdp, tabpg.Softmax(theta)), atol=1e-11)
+
+
 def test_the_corridor_over_a_grid():
     thetas = np.stack(np.meshgrid(np.linspace(-30, 30, 201), np.linspace(-3, 3, 50)), axis=-1)
     result = tabpg.landscape(naive.corridor(), None, thetas)

@@ -15,10 +15,12 @@ def assert_moments_of(rows, found):
     assert_allclose(found.variance.ravel(), rows.var(axis=0, ddof=1), atol=1e-12)
 
 
-def reinforce_rows(mdp, policy, n):
+def reinforce_rows(mdp, policy, n, baseline=None):
     batch = tabpg.rollout(mdp, policy, n=n)
-    paid = batch.mask * batch.rewards * mdp.gamma ** np.arange(batch.mask.shape[1])
-    to_come = paid[:, ::-1].cumsum(axis=1)[:, ::-1]
+    discounts = batch.mask * mdp.gamma ** np.arange(batch.mask.shape[1])
+    to_come = (discounts * batch.rewards)[:, ::-1].cumsum(axis=1)[:, ::-1]
+    if baseline is not None:
+        to_come -= discounts * baseline[batch.t, batch.states]
     return np.einsum(
         "et,etd->ed", to_come, naive.scores(mdp, policy, 0)[batch.states, batch.actions]
     )
@@ -35,6 +37,28 @@ def test_however_the_episodes_are_split_and_merged(kind, n, in_pieces, monkeypat
     mdp = naive.tiny_model(1, noise=True, horizon=9)
     policy = random_policy(kind, mdp, np.random.default_rng(0))
     assert_moments_of(reinforce_rows(mdp, policy, n), tabpg.sample(mdp, policy, n=n))
+
+
+@pytest.mark.parametrize("baseline", ["none", "by state", "by step"])
+@pytest.mark.parametrize("states", [3, 200])
+def test_returns_that_are_weighed_and_projected_in_one_pass(baseline, states):
+    """Some episodes start in the terminal state, and have no step."""
+    rng = np.random.default_rng(0)
+    mdp = tabpg.garnet(states, 2, 3, gamma=0.9, horizon=12, terminal=[0])
+    policy = random_policy("softmax", mdp, rng)
+    table = {"by state": rng.normal(size=states), "by step": rng.normal(size=(12, states))}
+    estimator = tabpg.Reinforce(baseline=table.get(baseline))
+    rows = reinforce_rows(mdp, policy, 700, np.broadcast_to(table.get(baseline, 0), (12, states)))
+    assert_moments_of(rows, tabpg.sample(mdp, policy, estimator, n=700))
+    alone = tabpg.sample(mdp, policy, estimator, n=700, variance=False)
+    assert_allclose(alone.mean.ravel(), rows.mean(axis=0), atol=1e-12)
+
+
+@pytest.mark.parametrize("width", [1, 31, 32, 33, 70])
+def test_dense_features_of_any_width(width):
+    rng, mdp = np.random.default_rng(width), tabpg.garnet(4, 2, 3, gamma=0.9, horizon=5)
+    policy = tabpg.Gibbs(rng.normal(size=(4, 2, width)), rng.normal(0, 0.1, width))
+    assert_moments_of(reinforce_rows(mdp, policy, 99), tabpg.sample(mdp, policy, n=99))
 
 
 def test_the_cut_of_an_endless_episode_loses_next_to_nothing():

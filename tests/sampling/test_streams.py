@@ -5,7 +5,7 @@ from scipy import stats
 
 import tabpg
 from tabpg.sampling import alias, streams
-from tabpg.sampling.walk import draw_episodes, make_walker
+from tabpg.sampling.walk import LANES, draw_episodes, make_walker
 
 
 def test_draws_are_splitmix64s_published_sequence():
@@ -77,7 +77,7 @@ def test_draws_are_independent_across_steps_episodes_and_seeds():
         (rolls[1:], rolls[:-1]),
         (rolls[1:, 1:], rolls[:-1, :-1]),
         (rolls[1:, :-1], rolls[:-1, 1:]),
-        (rolls[32:], rolls[:-32]),
+        (rolls[LANES:], rolls[:-LANES]),
         (rolls, next_seed),
         (rolls[1:], next_seed[:-1]),
         (rolls[:-1], next_seed[1:]),
@@ -89,7 +89,7 @@ def test_draws_are_independent_across_steps_episodes_and_seeds():
 def test_an_episode_is_the_same_alone_or_among_others():
     mdp = tabpg.MDP(np.full((3, 2, 3), 1 / 3), np.ones(3), terminal=[2], noise=1.0, horizon=6)
     together = walked(mdp, count=200)
-    for index in (0, 31, 32, 150, 199):
+    for index in (0, 31, 32, 63, 64, 150, 199):
         alone, span = walked(mdp, first=index, count=1), slice(*together.offsets[index : index + 2])
         assert_array_equal(alone.outcomes, together.outcomes[span])
         assert_array_equal(alone.rewards, together.rewards[span])

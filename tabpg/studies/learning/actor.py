@@ -7,10 +7,10 @@ import numpy as np
 
 from tabpg.arrays import Floats
 from tabpg.exact.compiled import Form, fill_probabilities
+from tabpg.jit import inner_kernel
 from tabpg.policies.bound import BoundPolicy
 from tabpg.policies.rows import pull_rows
 from tabpg.studies.learning.cholesky import ROUNDING, solve_damped
-from tabpg.studies.learning.compiling import inner_kernel
 
 # A smaller Fisher entry has no digits left, and its inverse would overflow.
 _LEAST_INFORMATION = 1e-300
@@ -35,7 +35,7 @@ def new_actor(policy: BoundPolicy, form: Form) -> Actor:
     return Actor(form, table, slope, centre, np.zeros(policy.by_state.shape), local)
 
 
-@inner_kernel()
+@inner_kernel(forceinline=True)
 def act(actor: Actor, theta: Floats) -> bool:
     """Fill the probabilities. False if the logits overflow."""
     tables: Any = actor  # It has the only fields of a workspace that are needed here.

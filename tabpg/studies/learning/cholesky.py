@@ -1,7 +1,7 @@
 """Small semidefinite systems, solved without BLAS so that threads don't compete for it."""
 
 from tabpg.arrays import Floats
-from tabpg.studies.learning.compiling import inner_kernel
+from tabpg.jit import inner_kernel
 
 # Raising the diagonal by this share keeps rounding from making a singular matrix indefinite.
 ROUNDING = 1e-11

@@ -6,15 +6,7 @@ from typing import Any, TypeVar
 from numba import typeof, types
 from numba.extending import lower_builtin, type_callable
 
-from tabpg.jit import kernel
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 Value = TypeVar("Value")
-
-
-def inner_kernel(allocates: bool = False, **options: Any) -> Callable[[Function], Function]:
-    """A kernel that only other kernels may call, as an entry from Python is slow to compile."""
-    return kernel(_nrt=allocates, no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)
 
 
 def by_class(kernels: dict[type, Callable[..., Any]]) -> Callable[..., Any]:

@@ -10,9 +10,9 @@ import numpy as np
 
 from tabpg.arrays import Floats
 from tabpg.exact.linear_quadratic_loop import Loop
+from tabpg.jit import inner_kernel
 from tabpg.policies.linear import BoundLinear
 from tabpg.studies.learning.cholesky import ROUNDING, solve_damped
-from tabpg.studies.learning.compiling import inner_kernel
 from tabpg.studies.learning.state import Truth
 
 # A loop that needs more than 2 ** this many steps to fade is left to `solve`.

@@ -8,7 +8,7 @@ from numpy import uint64
 
 from tabpg.arrays import Floats
 from tabpg.estimators.rule import Weighing
-from tabpg.jit import ZERO
+from tabpg.jit import ZERO, inner_kernel
 from tabpg.sampling.linear_quadratic import LinearTables, lq_estimates
 from tabpg.sampling.linear_quadratic_walk import (
     LinearWalker,
@@ -19,7 +19,6 @@ from tabpg.sampling.linear_quadratic_walk import (
 from tabpg.sampling.streams import child_key
 from tabpg.sampling.weigh import weigh
 from tabpg.studies.learning.cholesky import solve_damped
-from tabpg.studies.learning.compiling import inner_kernel
 from tabpg.studies.learning.linear_judge import (
     System,
     add_product,

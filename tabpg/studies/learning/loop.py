@@ -9,9 +9,9 @@ import math
 from typing import Any, NamedTuple
 
 from tabpg.arrays import Floats
-from tabpg.jit import kernel
+from tabpg.jit import inner_kernel, kernel
 from tabpg.studies.learning.actor import TableGeometry, table_divergence, table_natural
-from tabpg.studies.learning.compiling import borrowed, by_class, inner_kernel
+from tabpg.studies.learning.compiling import borrowed, by_class
 from tabpg.studies.learning.linear_judge import (
     System,
     linear_divergence,

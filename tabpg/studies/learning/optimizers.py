@@ -8,7 +8,7 @@ import numpy as np
 from tabpg.arrays import Flags, Floats
 from tabpg.errors import TabpgError
 from tabpg.estimators.specs import spec_name, spec_options
-from tabpg.studies.learning.compiling import inner_kernel
+from tabpg.jit import inner_kernel
 from tabpg.studies.learning.methods import amount
 
 PLAIN, ADAM, NATURAL, TRUST_REGION = range(4)

@@ -8,6 +8,7 @@ from threading import Event
 import numpy as np
 
 from tabpg.errors import TabpgError
+from tabpg.jit import specialised
 from tabpg.sampling.streams import seed_key
 from tabpg.studies.learning.general import Task, supply_estimate, supply_truth
 from tabpg.studies.learning.loop import Course, Stages, advance
@@ -78,25 +79,30 @@ class Runner:
 
     def _calls(self) -> Iterator[None]:
         """Take runs until none is left, and yield after each short stretch of work."""
-        stages, start = self.route.stages(), self.task.start.policy.source.theta.ravel()
+        stages, step = self.route.stages(), None
         for index in self._waiting:
-            # Arrays of its own, as neighbouring rows would share cache lines between threads.
-            run = Run(
-                *(seed_key(self.seeds[index]), np.array([0, 0, -1, -1], np.int64), start.copy()),
-                *(np.zeros((2, len(start))), np.zeros(self.route.source.critic[0]), self.J[index]),
-                *(self.gradient_norm[index], self.steps[index], self.thetas[index]),
-            )
+            run = self._new_run(index)
+            step = step or specialised(advance, self.course, stages, run)
             try:
-                yield from self._follow(stages, run)
+                yield from self._follow(step, stages, run)
             except TabpgError as reason:
                 self._diverge(index, run, str(reason))
             self.theta[index], self.critic[index] = run.theta, run.critic
 
-    def _follow(self, stages: Stages, run: Run) -> Iterator[None]:
+    def _new_run(self, index: int) -> Run:
+        """With arrays of its own, as neighbouring rows would share cache lines between threads."""
+        theta = self.task.start.policy.source.theta.flatten()
+        return Run(
+            *(seed_key(self.seeds[index]), np.array([0, 0, -1, -1], np.int64), theta),
+            *(np.zeros((2, len(theta))), np.zeros(self.route.source.critic[0]), self.J[index]),
+            *(self.gradient_norm[index], self.steps[index], self.thetas[index]),
+        )
+
+    def _follow(self, step: Callable[..., int], stages: Stages, run: Run) -> Iterator[None]:
         counts, status = run.counts, None
         while status != FINISHED:
             before = int(counts[UPDATES])
-            status = advance(self.course, stages, run)
+            status = step(self.course, stages, run)
             self._updates_done += int(counts[UPDATES]) - before
             if status == NEEDS_TRUTH:
                 supply_truth(self.task, self.task.at(run.theta), stages.truth)

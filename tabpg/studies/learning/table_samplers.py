@@ -12,25 +12,21 @@ from tabpg.estimators.rule import Form, Weighing
 from tabpg.exact import compiled
 from tabpg.exact.tables import Tables as Model
 from tabpg.exact.tables import row_product
-from tabpg.jit import ONE, ZERO
+from tabpg.jit import ONE, ZERO, inner_kernel
 from tabpg.policies.bound import BoundPolicy
 from tabpg.sampling.accumulate import Sums, empty_sums
 from tabpg.sampling.alias import fill_slots
 from tabpg.sampling.groups import weigh_groups
-from tabpg.sampling.likelihood import Tables, add_estimates
-from tabpg.sampling.project import Projector, policy_projector, project
+from tabpg.sampling.likelihood import add_walked
+from tabpg.sampling.project import Projector, Scratch, new_scratch, policy_projector, project
+from tabpg.sampling.tables import Tables
 from tabpg.sampling.walk import Trail, Walker, fill_policy, unpack, walk
-from tabpg.sampling.weigh import weigh
 from tabpg.studies.learning.actor import Actor, act, new_actor, pull_back
-from tabpg.studies.learning.compiling import inner_kernel
 from tabpg.studies.learning.state import OVERFLOW, TOO_LONG, Run, Truth, Turn
 
 _ALL_ACTIONS = int(Form.ALL_ACTIONS)
 # A batch is drawn in pieces, so that one whose episodes never end can't fill the memory.
 PIECE_EPISODES, PIECE_STEPS = 256, 2**23
-
-# Up to this many steps, a piece is weighed and projected whole, and not in cache-sized blocks.
-_PLAIN_STEPS = 2**16
 
 
 class Drawing(NamedTuple):
@@ -41,6 +37,7 @@ class Drawing(NamedTuple):
     first: Integers
     probability: Floats
     projector: Projector
+    scratch: Scratch
     sums: Sums
     worth: Floats  # (layers, observations, A)
     piece: int
@@ -54,8 +51,8 @@ def new_drawing(policy: BoundPolicy, form: compiled.Form, walker: Walker, limit:
     piece = min(max(PIECE_STEPS // cut, 16), PIECE_EPISODES)
     return Drawing(
         *(new_actor(policy, form), walker._replace(cut=cut), outcomes.first, outcomes.probability),
-        *(projector, empty_sums(projector.size), np.zeros(policy.probabilities.shape)),
-        *(piece, limit),
+        *(projector, new_scratch(projector), empty_sums(projector.size)),
+        *(np.zeros(policy.probabilities.shape), piece, limit),
     )
 
 
@@ -88,7 +85,7 @@ def by_state(drawing: Drawing, policy: BoundPolicy, layers: int) -> Drawing:
     return drawing._replace(projector=projector, sums=empty_sums(size))
 
 
-@inner_kernel(allocates=True)
+@inner_kernel(allocates=True, forceinline=True)
 def rule_estimate(sampler: RuleSampler, run: Run, turn: Turn, truth: Truth, out: Floats) -> int:
     drawing, tables = sampler.drawing, sampler.tables
     walker, projector, sums = drawing.walker, drawing.projector, drawing.sums
@@ -96,7 +93,8 @@ def rule_estimate(sampler: RuleSampler, run: Run, turn: Turn, truth: Truth, out:
         return OVERFLOW
     if not len(sampler.behaviour):
         fill_policy(drawing.first, drawing.probability, drawing.actor.by_state, walker.slots)
-    _fill_tables(sampler, truth)
+    if len(sampler.payoffs) + len(sampler.ratios):
+        _fill_tables(sampler, truth)
     scale, steps = 1 / turn.batch, 0
     if len(sampler.starts):
         scale *= _start_in_the_long_run(sampler.starts, truth.visits, walker)
@@ -104,35 +102,18 @@ def rule_estimate(sampler: RuleSampler, run: Run, turn: Turn, truth: Truth, out:
     offset = truth.J[0] if sampler.less_J else given.offset
     weighing = Weighing(given.form, given.gamma, given.lam, given.alpha, given.scale, offset)
     tables = Tables(weighing, *tables[1:])
-    plain = not len(tables.values) + len(tables.payoffs) + len(tables.ratios)
-    plain &= not len(tables.last_values) and drawing.piece * walker.mean_steps <= _PLAIN_STEPS
     for first in range(turn.first, turn.first + turn.batch, drawing.piece):
         count = min(drawing.piece, turn.first + turn.batch - first)
-        if plain:
-            taken = _add_plain(drawing, weighing, run.key, first, count)
-        else:
-            taken = add_estimates(walker, tables, projector, run.key, first, count, sums)
-            if taken >= drawing.limit:
-                taken = total_steps(walk(walker, run.key, first, count, ONE), drawing.limit)
-        steps = steps + taken if taken >= 0 else taken
-        if steps < 0:
+        trail = walk(walker, run.key, first, count, ONE)
+        if total_steps(trail, drawing.limit) < 0:
+            steps = TOO_LONG
             break
+        steps += add_walked(walker, tables, projector, trail, run.key, first, drawing.scratch, sums)
     if given.form == _ALL_ACTIONS:
         _finish_by_state(drawing, tables.payoffs, scale, out)
     else:
         _finish(drawing, scale, out)
     return steps
-
-
-@inner_kernel(allocates=True)
-def _add_plain(drawing: Drawing, weighing: Weighing, key: uint64, first: int, count: int) -> int:
-    """`add_estimates` for a rule with no tables, without a set-up that a small batch would feel."""
-    block, lengths = draw(drawing, key, first, count, ONE)
-    weights = np.empty(len(block.rewards))
-    none = weights[:0]
-    weigh(weighing, block.offsets, block.rewards, none, none, none, weights)
-    project(drawing.projector, block, ONE, weights, none, none, drawing.sums)
-    return len(weights) if len(lengths) else TOO_LONG
 
 
 @inner_kernel(allocates=True)
@@ -149,7 +130,9 @@ def group_estimate(sampler: GroupSampler, run: Run, turn: Turn, truth: Truth, ou
             steps = TOO_LONG
             break
         weights = weigh_groups(how, sampler.gamma, block.offsets, block.rewards)
-        project(drawing.projector, block, how.group, weights, weights, weights[:0], drawing.sums)
+        project(
+            drawing.projector, block, how.group, weights, weights, drawing.scratch, drawing.sums
+        )
         steps += len(weights)
     _finish(drawing, 1 / turn.batch, out)
     return steps
@@ -207,7 +190,7 @@ def _start_in_the_long_run(starts: Integers, visits: Floats, walker: Walker) -> 
     return total
 
 
-@inner_kernel()
+@inner_kernel(forceinline=True)
 def _finish(drawing: Drawing, scale: float, out: Floats) -> None:
     """Project the credit, and clear it for the next batch."""
     credit, pi = drawing.sums.total, drawing.actor.probabilities.reshape(drawing.worth.size)

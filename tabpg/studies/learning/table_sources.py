@@ -11,7 +11,7 @@ from tabpg.estimators.options import TUNED_BASELINES
 from tabpg.estimators.rule import Form
 from tabpg.exact.compiled import Problem
 from tabpg.sampling.episodes import steps_of
-from tabpg.sampling.likelihood import rule_tables
+from tabpg.sampling.tables import rule_tables
 from tabpg.sampling.walk import make_walker
 from tabpg.studies.learning.general import Task
 from tabpg.studies.learning.methods import Learner, baseline_word, has_exact_critic
