@@ -20,7 +20,7 @@ ACCURACY = 0.01
 
 def rows(quick: bool) -> Iterator[Row]:
     yield against_inversion(200)._replace(target=None) if quick else against_inversion(2000)
-    yield against_sampling(20 if quick else 100, 50 if quick else 1000)
+    yield from against_sampling(20 if quick else 100, 50 if quick else 1000)
     yield mean_at_scale(10_000 if quick else 1_000_000)
     yield from taxi(TAXI_ESTIMATORS[: 1 if quick else None])
 
@@ -50,20 +50,22 @@ def against_inversion(states: int) -> Row:
     return Row(work, best_time(run), "10 dense inversions", inversions, 1, peak_memory(run))
 
 
-def against_sampling(states: int, episodes: int) -> Row:
+def against_sampling(states: int, episodes: int) -> Iterator[Row]:
     """Small samples show how the error of a sampled variance falls, and the time is scaled by it.
 
-    The median parameter sets the count, which favours the sampler: half would need more.
+    The hardest parameter sets the time that each one needs. The median is kinder to the sampler.
     """
     case = problem(states)
-    exact = variance(*case)
+    exact, seconds, timed = variance(*case), best_time(partial(variance, *case), 50), 40 * episodes
     drawn = np.array([tabpg.sample(*case, n=episodes, seed=seed).variance for seed in range(40)])
-    needed = episodes * np.median(((drawn / exact - 1) ** 2).mean(axis=0)) / ACCURACY**2
-    timed = 40 * episodes
-    sampling = best_time(partial(tabpg.sample, *case, n=timed), repeats=3) * needed / timed
-    work, peer = f"variance of reinforce, {states} states", f"sample, to {ACCURACY:.0%}"
-    detail = f"{needed:,.0f} episodes, scaled from {timed:,}"
-    return Row(work, best_time(partial(variance, *case)), peer, sampling, 100, detail)
+    needed = episodes * ((drawn / exact - 1) ** 2).mean(axis=0) / ACCURACY**2
+    each = best_time(partial(tabpg.sample, *case, n=timed), repeats=3) / timed
+    for which, count, target in (
+        ("every", needed.max(), 100),
+        ("the median", np.median(needed), None),
+    ):
+        work, peer = f"variance of reinforce, {states} states", f"sample, {which} parameter to 1%"
+        yield Row(work, seconds, peer, each * count, target, f"{count:,.0f} episodes")
 
 
 def mean_at_scale(states: int) -> Row:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import uint64
 
-from tabpg.arrays import Flags, Floats, Integers, frozen
+from tabpg.arrays import Flags, Floats, Integers, aligned, frozen
 from tabpg.exact.chain import Chain, induced_chain
 from tabpg.exact.linear import System
 from tabpg.jit import kernel
@@ -85,8 +85,7 @@ class Graph:
     def field(self, *shape: int) -> Floats:
         """Zeros that begin on a cache line, so that no vector load straddles two."""
         shape = (self.cut or 0) + 1, *shape
-        room = np.zeros(math.prod(shape) + 8)
-        return room[-room.ctypes.data % 64 // 8 :][: len(room) - 8].reshape(shape)
+        return aligned(math.prod(shape)).reshape(shape)
 
     def by_outcome(self, table: Floats) -> Floats:
         """(layers, outcomes), from (layers, S, A) or (layers, S, 1)."""

@@ -198,6 +198,8 @@ class Process:
     def by_state(self, scores: Any) -> Any:
         """From a policy's rows to a row per entry of `pi`, which is empty where that is 0."""
         mdp = self.mdp
+        if mdp.fully_observed and scores.shape[0] == self.pi.size and self.pi.all():
+            return scores
         layers = np.arange(len(self.pi))[:, None] * mdp.n_observations
         rows = (
             (layers + mdp.observation)[..., None] * mdp.n_actions + np.arange(mdp.n_actions)

@@ -5,7 +5,9 @@ a cut, a block is carried only through the states that matter to it. Without one
 scores lie in a few states needs a solve for each of those states, not for each parameter.
 """
 
+import math
 from collections.abc import Iterator
+from operator import matmul
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from numpy import uint64
 from tabpg.arrays import Floats, Integers, frozen
 from tabpg.estimators.flows import Flow, Links, slots_of
 from tabpg.estimators.process import Process
+from tabpg.exact.dense import product
 from tabpg.jit import kernel
 from tabpg.lazy import cached_property
 
@@ -49,7 +52,11 @@ class Field(NamedTuple):
     mix: Floats | None
 
     def mixed(self, rows: Floats) -> Floats:
-        return rows if self.mix is None else rows @ self.mix
+        if self.mix is None:
+            return rows
+        *leading, width = rows.shape
+        flat = product(rows.reshape(math.prod(leading), width), self.mix)
+        return flat.reshape(*leading, self.mix.shape[1])
 
 
 class Block:
@@ -58,16 +65,20 @@ class Block:
     def __init__(self, sweeps: "Sweeps", columns: Integers, returning: bool) -> None:
         self.process = process = sweeps.process
         self.columns, self.graph, self.steps = columns, process.graph, process.steps
-        mdp, scores = process.mdp, sweeps.by_column[:, columns]
+        mdp, scores = process.mdp, sweeps.by_column
         size = mdp.available.size
         if isinstance(scores, np.ndarray):
             self.pairs = np.arange(size)
-            self.scores = np.ascontiguousarray(scores).reshape(-1, size, len(columns))
+            self.scores = np.ascontiguousarray(scores[:, columns]).reshape(-1, size, len(columns))
         else:
-            entries = scores.tocoo()
-            self.pairs, rows = np.unique(entries.row % size, return_inverse=True)
+            # By hand, as SciPy's slicing takes longer than a small model's solves.
+            counts = np.diff(scores.indptr)[columns]
+            own = np.repeat(np.arange(len(columns)), counts)
+            entries = np.arange(len(own)) + (scores.indptr[columns + 1] - counts.cumsum())[own]
+            layers, pairs = np.divmod(scores.indices[entries], size)
+            self.pairs, rows = np.unique(pairs, return_inverse=True)
             self.scores = np.zeros((len(process.pi), len(self.pairs), len(columns)))
-            self.scores[entries.row // size, rows, entries.col] = entries.data
+            self.scores[layers, rows, own] = scores.data[entries]
         self.support = np.unique(self.pairs // mdp.n_actions)
         self.links = self.graph.whole
         if self.graph.cut and len(self.support) < mdp.n_states:
@@ -241,10 +252,10 @@ class Sweeps:
         scores, total = self.process.scores, np.zeros((self.size, self.size))
         if terms.local is not None:
             total += scores.T @ (terms.local @ scores)
-        pairs = np.arange(self.process.mdp.available.size)
+        pairs, dense = np.arange(self.process.mdp.available.size), isinstance(scores, np.ndarray)
         for block in self.blocks(returning=False) if self._look_ahead(terms) else ():
             partners = block.partners(terms, pairs).reshape(-1, len(block.columns))
-            total[:, block.columns] += scores.T @ partners
+            total[:, block.columns] += (product if dense else matmul)(scores.T, partners)
         return total
 
     @staticmethod

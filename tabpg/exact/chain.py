@@ -1,6 +1,7 @@
 """The Markov chain that a policy induces, and what its graph says about episodes' ends."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -12,6 +13,14 @@ from tabpg.lazy import cached_property
 from tabpg.models.mdp import MDP
 
 
+class Rows(NamedTuple):
+    """The arrays of a square CSR matrix, which takes SciPy longer to build than a small solve."""
+
+    data: Floats
+    indices: Integers
+    indptr: Integers
+
+
 @dataclass(frozen=True, eq=False)
 class Chain:
     """`matrix[s, s′]` is the chance of going on in s′, and `exits[s]` that of ending the episode.
@@ -19,8 +28,13 @@ class Chain:
     Each row and its exit sum to 1. The exit is kept apart as 1 − Σ would lose a tiny one.
     """
 
-    matrix: sp.csr_array
+    rows: Rows | sp.csr_array
     exits: Floats
+
+    @cached_property
+    def matrix(self) -> sp.csr_array:
+        parts: Any = self.rows.data, self.rows.indices, self.rows.indptr
+        return sp.csr_array(parts, shape=(len(self.exits),) * 2)
 
     def reached(self, sources: Flags) -> Flags:
         """The states that can be visited from `sources`, themselves included."""
@@ -77,7 +91,7 @@ def induced_chain(mdp: MDP, probabilities: Floats) -> Chain:
         exits,
     )
     exits[mdp.ends] = 1.0
-    return Chain(sp.csr_array((weight[:count], column[:count], first), shape=(size, size)), exits)
+    return Chain(Rows(weight[:count], column[:count], first), exits)
 
 
 def possible_moves(mdp: MDP, allowed: Flags) -> Chain:

@@ -10,7 +10,7 @@ import numpy as np
 from tabpg.arrays import Flags, Floats
 from tabpg.jit import kernel
 
-BLOCK = 96
+BLOCK = 100
 
 
 @kernel(_nrt=False)
@@ -68,21 +68,35 @@ class DenseFactors:
             self.singular = _factor_blocks(matrix, leak.copy()) > 0
 
     def solve(self, right: Floats, transposed: bool) -> Floats:
+        x = right.copy()
         if right.ndim == 1 and len(right) <= 2 * BLOCK:
-            x = right.copy()
             substitute(self._factors, x, transposed)
             return x
-        if transposed:
-            return _divide(
-                self._factors.T, _divide(self._factors.T, right, True, False), False, True
-            )
-        return _divide(self._factors, _divide(self._factors, right, True, True), False, False)
+        for lower in not transposed, transposed:
+            x = _divide(self._factors, x, lower, transposed)
+        return x
 
 
-def _divide(triangle: Floats, right: Floats, lower: bool, unit: bool) -> Floats:
-    from scipy.linalg import solve_triangular
+def product(left: Floats, right: Floats) -> Floats:
+    """left @ right, for work that alternates with solves.
 
-    return solve_triangular(triangle, right, lower=lower, unit_diagonal=unit, check_finite=False)
+    NumPy and SciPy each have a BLAS whose idle threads spin, so using both halves the speed.
+    """
+    from scipy.linalg.blas import dgemm
+
+    return dgemm(1.0, right.T, left.T).T
+
+
+def _divide(
+    factors: Floats, x: Floats, lower: bool, transposed: bool = False, on_right: bool = False
+) -> Floats:
+    """T⁻¹ x or x T⁻¹, where T is the unit L, or U, or its transpose. It may overwrite x."""
+    from scipy.linalg.blas import dtrsm
+
+    # BLAS reads each array as its transpose, so the sides and the triangles swap.
+    flags = not on_right, not lower, transposed, lower
+    columns = x.reshape(len(x), -1).T
+    return dtrsm(1.0, factors.T, columns, *flags, overwrite_b=True).T.reshape(x.shape)
 
 
 def _factor_blocks(matrix: Floats, leak: Floats) -> int:
@@ -91,9 +105,10 @@ def _factor_blocks(matrix: Floats, leak: Floats) -> int:
     half = len(leak) // 2
     head, right, below = matrix[:half, :half].copy(), matrix[:half, half:], matrix[half:, :half]
     pinned = _factor_blocks(head, leak[:half] - right.sum(axis=1))
-    right[:] = _divide(head, right, True, True)
-    below[:] = _divide(head.T, below.T, True, False).T
-    tail = matrix[half:, half:] - below @ right
-    pinned += _factor_blocks(tail, leak[half:] - below @ _divide(head, leak[:half], True, True))
+    right[:] = _divide(head, right.copy(), lower=True)
+    below[:] = _divide(head, below.copy(), lower=False, on_right=True)
+    tail = matrix[half:, half:] - product(below, right)
+    passed = product(below, _divide(head, leak[:half, None].copy(), lower=True))[:, 0]
+    pinned += _factor_blocks(tail, leak[half:] - passed)
     matrix[:half, :half], matrix[half:, half:] = head, tail
     return pinned

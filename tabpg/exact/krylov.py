@@ -5,15 +5,15 @@ discounted time to the end. So the error is at most T times the residual: in the
 A, and in the sum of entries for Aᵀ.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
 from tabpg.arrays import Floats, Integers
+from tabpg.exact.chain import Rows
 from tabpg.exact.triangles import Triangle, empty_triangle, sweep
-from tabpg.jit import kernel
+from tabpg.jit import inner_kernel, kernel
 from tabpg.lazy import cached_property
 
 # Error bounds, relative to the solution: the one aimed for, and the worst that is accepted when
@@ -40,9 +40,11 @@ class Split(NamedTuple):
 
 
 class Krylov:
-    def __init__(self, matrix: sp.csr_array, discount: float, leak: Floats, mesh: bool) -> None:
-        size = len(leak)
-        lower, upper = (empty_triangle(size, matrix.nnz + size + 1, side) for side in (True, False))
+    def __init__(
+        self, matrix: Rows | sp.csr_array, discount: float, leak: Floats, mesh: bool
+    ) -> None:
+        size, room = len(leak), len(matrix.data) + len(leak) + 1
+        lower, upper = empty_triangle(size, room, True), empty_triangle(size, room, False)
         self._split = Split(lower, upper, np.empty(size), np.empty(size), leak)
         self._rows = matrix.indptr, matrix.indices, matrix.data, discount
         _fill_split(*self._rows, MESH_RELAXATION * mesh, self._split, np.empty(size))
@@ -53,7 +55,8 @@ class Krylov:
         least = float(self._split.leak.min())
         if least >= 1e-4 or 0 < self._split.leak.max() <= 2 * least:
             return 1 / least
-        _, residual, longest = self._refine(np.ones(len(self._split.leak)), False, 0.05, 0.0, None)
+        ones = np.ones(len(self._split.leak))
+        residual, longest = _refine(self._rows, self._split, ones, False, 0.05, 0.0, ones[:0])[1:3]
         bound = longest / (1 - residual) if residual < 1 else np.inf
         return min(bound, 1 / least if least > 0 else np.inf)
 
@@ -64,39 +67,54 @@ class Krylov:
         time = self.longest_time
         if time * EPSILON > ACCEPTED:
             return None
-        scale = float(abs(right).max()) or 1.0
-        start = None if guess is None else guess / scale
-        x, residual, length = self._refine(right / scale, transposed, 0.0, AIM / time, start)
-        if not time * residual <= ACCEPTED * length:
-            return None
-        x *= scale
-        return x, time * residual * scale
+        start = np.empty(0) if guess is None else np.array(guess)
+        system = self._rows, self._split, np.array(right), transposed
+        x, residual, length, scale = _refine(*system, 0.0, AIM / time, start)
+        return (x, time * residual * scale) if time * residual <= ACCEPTED * length else None
 
-    def _refine(
-        self, right: Floats, transposed: bool, absolute: float, relative: float, x: Floats | None
-    ) -> tuple[Floats, float, float]:
-        """Restart from the true residual until it is below absolute + relative·‖x‖, or stalls.
 
-        Returns x, a bound on its residual, and ‖x‖.
-        """
-        measure = partial(_residual, *self._rows, self._split.leak, right, transposed)
-        residual, work, size = np.empty(len(right)), np.empty((6, len(right))), np.inf
-        if x is not None:
-            size, _, length = measure(x, residual)
-            reduction = max(0.1 * relative * length / (size or 1), 1e-14)
-        # A start that is no better than 0 is dropped: it might never shrink to a tiny answer.
-        if x is None or not size < abs(right).max():
-            x, residual = np.zeros(len(right)), right.copy()
-            reduction = 1e-4 if absolute else max(4 * relative, 1e-14)
-        for attempt in range(ROUNDS):
-            _bicgstab(self._split, residual, transposed, reduction, attempt, work, x)
-            before = size
-            size, rounding, length = measure(x, residual)
-            goal = max(absolute + relative * length, rounding)
-            if size <= goal or (attempt and not size < before / 2):
-                break
-            reduction = 0.1 * goal / size
-        return x, size + rounding, length
+@kernel
+def _refine(
+    rows: tuple[Integers, Integers, Floats, float],
+    split: Split,
+    right: Floats,
+    transposed: bool,
+    absolute: float,
+    relative: float,
+    guess: Floats,
+) -> tuple[Floats, float, float, float]:
+    """Restart from the true residual until it is below absolute + relative·‖x‖, or stalls.
+
+    Returns x, then a bound on its residual and ‖x‖ in units of the largest of `right`, and that
+    unit. It uses up `right`, and `guess` may be empty.
+    """
+    x, residual, work = np.zeros(len(right)), np.empty(len(right)), np.empty((6, len(right)))
+    scale, size, reduction = 0.0, np.inf, 0.0
+    for value in right:
+        scale = max(scale, abs(value))
+    for i in range(len(right)):
+        right[i] /= scale or 1.0
+    if len(guess) and scale:
+        for i in range(len(x)):
+            x[i] = guess[i] / scale
+        size, _, length = _residual(*rows, split.leak, right, transposed, x, residual)
+        reduction = max(0.1 * relative * length / (size or 1), 1e-14)
+    # A start that is no better than 0 is dropped: it might never shrink to a tiny answer.
+    if not size < 1:
+        for i in range(len(x)):
+            x[i], residual[i] = 0.0, right[i]
+        reduction = 1e-4 if absolute else max(4 * relative, 1e-14)
+    for attempt in range(ROUNDS):
+        _bicgstab(split, residual, transposed, reduction, attempt, work, x)
+        before = size
+        size, rounding, length = _residual(*rows, split.leak, right, transposed, x, residual)
+        goal = max(absolute + relative * length, rounding)
+        if size <= goal or (attempt and not size < before / 2):
+            break
+        reduction = 0.1 * goal / size
+    for i in range(len(x)):
+        x[i] *= scale
+    return x, size + rounding, length, scale
 
 
 @kernel(_nrt=False)
@@ -141,7 +159,7 @@ def _fill_split(
         below, above = _end_row(lower, i, below), _end_row(upper, i, above)
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _end_row(triangle: Triangle, i: int, end: np.uint64) -> np.uint64:
     """An empty row gets a 0, since on a grid a sweep would mispredict which rows are empty."""
     triangle.column[end], triangle.weight[end] = i, 0.0
@@ -150,7 +168,7 @@ def _end_row(triangle: Triangle, i: int, end: np.uint64) -> np.uint64:
     return end
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _residual(
     first: Integers,
     column: Integers,
@@ -189,7 +207,7 @@ def _residual(
     return size + rounding, 2 * EPSILON * length, length
 
 
-@kernel(_nrt=False, fastmath={"reassoc", "contract"})
+@inner_kernel(fastmath={"reassoc", "contract"})
 def _apply(split: Split, transposed: bool, v: Floats, spare: Floats, out: Floats) -> None:
     """The preconditioned matrix times v, at the cost of one product, by Eisenstat's trick."""
     for i in range(len(v)):
@@ -202,7 +220,7 @@ def _apply(split: Split, transposed: bool, v: Floats, spare: Floats, out: Floats
         out[i] += spare[i]
 
 
-@kernel(_nrt=False, fastmath={"reassoc", "contract"})
+@inner_kernel(fastmath={"reassoc", "contract"})
 def _dot(x: Floats, y: Floats) -> float:
     total = 0.0
     for i in range(len(x)):
@@ -210,7 +228,7 @@ def _dot(x: Floats, y: Floats) -> float:
     return total
 
 
-@kernel(_nrt=False, fastmath={"contract"})
+@inner_kernel(fastmath={"contract"})
 def _bicgstab(
     split: Split,
     r: Floats,

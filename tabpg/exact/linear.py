@@ -36,7 +36,8 @@ class System:
         extra_leak: Floats | None = None,
         complement: float | None = None,
     ) -> None:
-        self._matrix, self._discount, self._size = chain.matrix, float(discount), len(chain.exits)
+        self._chain, self._discount = chain, float(discount)
+        self._size, self._entries = len(chain.exits), len(chain.rows.data)
         self.leak = (complement or 1 - self._discount) + self._discount * chain.exits
         self.value_error = self.visit_error = 0.0
         self._factors: DenseFactors | SparseFactors | None = None
@@ -49,9 +50,11 @@ class System:
             )
         if self._size <= ALWAYS_DENSE:
             self._factors = self._dense()
-        elif self._work <= 10 * (self._matrix.nnz + self._size):
+        elif self._work <= 10 * (self._entries + self._size):
             order = np.arange(self._size)
-            self._factors = eliminate(self._matrix, self._discount, self.leak, order, NEEDED_WORK)
+            self._factors = eliminate(
+                self._chain.matrix, self._discount, self.leak, order, NEEDED_WORK
+            )
 
     def solve(self, rewards: Floats, guess: Floats | None = None) -> Floats:
         """x = rewards + discount·P x. An iteration starts from `guess`, which is (S,)."""
@@ -63,7 +66,7 @@ class System:
 
     def solve_both(self, rewards: Floats, start: Floats) -> tuple[Floats, Floats]:
         """`solve` and `solve_transposed` for a vector each, on two threads where that pays."""
-        if self._factors or self._matrix.nnz < THREADED_ENTRIES:
+        if self._factors or self._entries < THREADED_ENTRIES:
             values, iterated = self.solve(rewards), self._factors is None
             visits = self.solve_transposed(start)
             # Elimination clears both bounds, so no iterated answer may outlive it.
@@ -85,7 +88,7 @@ class System:
         right = np.asarray(right, float)
         count = right.size // self._size
         # Measured: with this many columns, dense factors beat a sparse solve for each.
-        many = count > 1 and 5000 * count * (self._matrix.nnz + self._size) > self._size**3
+        many = count > 1 and 5000 * count * (self._entries + self._size) > self._size**3
         if many and self._size <= MOST_DENSE and not isinstance(self._factors, DenseFactors):
             self._factors = self._dense()
         if self._factors is None and (x := self._iterate(right, transposed, guess)) is not None:
@@ -103,35 +106,35 @@ class System:
 
     @cached_property
     def _work(self) -> float:
-        return envelope_work(self._matrix)
+        return envelope_work(self._chain.rows)
 
     @cached_property
     def _krylov(self) -> Krylov:
-        return Krylov(self._matrix, self._discount, self.leak, self._work <= 6 * self._size**2)
+        return Krylov(self._chain.rows, self._discount, self.leak, self._work <= 6 * self._size**2)
 
     def _iterate(
         self, right: Floats, transposed: bool, guess: Floats | None = None
     ) -> Floats | None:
-        columns = right.reshape(self._size, -1).T
-        x, error = np.empty(columns.shape), 0.0
-        for index, column in enumerate(columns):
+        answers, error = [], 0.0
+        for column in [right] if right.ndim == 1 else right.T:
             if (found := self._krylov.solve(column, transposed, guess)) is None:
                 return None
-            x[index], error = found[0], max(error, found[1])
+            answers.append(found[0])
+            error = max(error, found[1])
         if transposed:
             self.visit_error = error
         else:
             self.value_error = error
-        return x.T.reshape(right.shape)
+        return answers[0] if right.ndim == 1 else np.array(answers).T.reshape(right.shape)
 
     def _dense(self) -> DenseFactors:
-        matrix = self._matrix.toarray()
+        matrix = self._chain.matrix.toarray()
         matrix *= -self._discount
         return DenseFactors(matrix, self.leak)
 
     def _eliminate(self, budget: float, most_dense: int) -> bool:
-        if self._size > QUICK_DENSE and (order := good_order(self._matrix)) is not None:
-            self._factors = eliminate(self._matrix, self._discount, self.leak, order, budget)
+        if self._size > QUICK_DENSE and (order := good_order(self._chain.matrix)) is not None:
+            self._factors = eliminate(self._chain.matrix, self._discount, self.leak, order, budget)
         if self._factors is None and self._size <= most_dense:
             self._factors = self._dense()
         if self._factors:

@@ -6,6 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from tabpg.arrays import Floats, Integers
+from tabpg.exact.chain import Rows
 from tabpg.exact.triangles import Triangle, empty_triangle, sweep
 from tabpg.jit import kernel
 
@@ -59,9 +60,9 @@ def eliminate(
     return SparseFactors(lower, upper, pivots, order)
 
 
-def envelope_work(matrix: sp.csr_array) -> float:
+def envelope_work(matrix: Rows | sp.csr_array) -> float:
     """An upper bound on the operations that elimination takes in the states' own order."""
-    size = matrix.shape[0]
+    size = len(matrix.indptr) - 1
     return _envelope_work(matrix.indptr, matrix.indices, np.zeros((3, size), np.int32))
 
 
