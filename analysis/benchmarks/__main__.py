@@ -1,9 +1,14 @@
-"""Run benchmarks and print a Markdown table: python -m analysis.benchmarks [TOPIC]... [--quick]"""
+"""Run benchmarks and print Markdown tables: python -m analysis.benchmarks [TOPIC]... [--quick]"""
 
 import argparse
 import pkgutil
+from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
+
+from analysis.benchmarks._timing import Row, duration
+
+HEADER = ["work", "tabpg", "peer", "peer's time", "ratio", "target", "detail"]
 
 
 def main() -> None:
@@ -13,20 +18,30 @@ def main() -> None:
     parser.add_argument("topics", nargs="*", help=f"any of {', '.join(topics)}; all by default")
     parser.add_argument("--quick", action="store_true", help="small inputs, to see that they run")
     options = parser.parse_args()
-    print("| work | tabpg | peer | peer's time | ratio | target | detail |")
-    print("|---|---:|---|---:|---:|---:|---|")
+    if unknown := set(options.topics) - set(topics):
+        parser.error(f"{min(unknown)} is no topic; choose from {', '.join(topics)}")
     for topic in options.topics or topics:
-        for row in import_module(f"analysis.benchmarks.{topic}").rows(options.quick):
-            missed = row.target is not None and row.ratio < row.target
-            target = "" if row.target is None else f"{row.target:g}×{' missed' if missed else ''}"
-            ratio = f"{row.ratio:,.0f}×" if row.ratio >= 100 else f"{row.ratio:.3g}×"
-            times = duration(row.seconds), row.peer, duration(row.peer_seconds)
-            print("|", " | ".join([row.work, *times, ratio, target, row.detail]), "|", flush=True)
+        print(f"\n### {topic.capitalize()}")
+        module = import_module(f"analysis.benchmarks.{topic}")
+        if hasattr(module, "rows"):
+            show(HEADER, map(cells, module.rows(options.quick)))
+        else:
+            for header, *rows in module.tables(options.quick):
+                show(header, rows)
 
 
-def duration(seconds: float) -> str:
-    unit, size = ("s", 1) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("µs", 1e-6)
-    return f"{seconds / size:.3g} {unit}"
+def cells(row: Row) -> list[str]:
+    missed = row.target is not None and row.ratio < row.target
+    target = "" if row.target is None else f"{row.target:g}×{' **missed**' if missed else ''}"
+    ratio = f"{row.ratio:,.0f}×" if row.ratio >= 100 else f"{row.ratio:.3g}×"
+    times = duration(row.seconds), row.peer, duration(row.peer_seconds)
+    return [row.work, *times, ratio, target, row.detail]
+
+
+def show(header: list[str], rows: Iterable[list[str]]) -> None:
+    print("\n|", " | ".join(header), "|\n|" + "---|" * len(header))
+    for row in rows:
+        print("|", " | ".join(row), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,11 @@ class Row(NamedTuple):
         return self.peer_seconds / self.seconds
 
 
+def duration(seconds: float) -> str:
+    unit, size = ("s", 1) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("µs", 1e-6)
+    return f"{seconds / size:.3g} {unit}"
+
+
 def best_time(run: Callable[[], object], repeats: int = 5, patience: float = 3.0) -> float:
     """The least of several timings after a warm-up call. Slow work is repeated less often."""
     run()

@@ -56,7 +56,8 @@ def _custom_row(label: str, mdp: Any, policy: Any, function: Callable[..., Any],
     bare = best_time(lambda: function(batch)) / batch.mask.sum()
     own = _seconds_per_step(mdp, policy, function, steps)
     work = f"sample with {function.__name__}, {label}, {steps:,} steps"
-    return Row(work, own * steps, "the bare function", bare * steps, bare * CUSTOM_RATE, _rate(own))
+    detail = f"{_rate(own)}; the bare function takes {bare / own:.0%} of that time"
+    return Row(work, own * steps, "the time allowed", steps / CUSTOM_RATE, 1, detail)
 
 
 def _seconds_per_step(mdp: Any, policy: Any, estimator: Any, steps: int) -> float:
@@ -66,4 +67,4 @@ def _seconds_per_step(mdp: Any, policy: Any, estimator: Any, steps: int) -> floa
 
 
 def _rate(seconds: float) -> str:
-    return f"{1e-6 / seconds:.0f} million steps per second"
+    return f"{1e-6 / seconds:.0f} million steps/s"

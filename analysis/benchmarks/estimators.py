@@ -45,7 +45,7 @@ def spsa_row(states: int, n: int) -> Row:
         f"JAX jit, vmap and scan, in chunks of {chunk:,}",
         peer_seconds,
         3,
-        f"{2 * HORIZON * n / seconds / 1e6:.0f} million steps a second",
+        f"{2 * HORIZON * n / seconds / 1e6:.0f} million steps/s",
     )
 
 
@@ -68,7 +68,7 @@ def rate_rows(quick: bool) -> Iterator[Row]:
             "reinforce",
             _per_million_steps(*peer, "reinforce", budget),
             None if spec in CUBIC else 0.2,
-            f"{1 / seconds:.3g} million steps a second",
+            f"{1 / seconds:.3g} million steps/s",
         )
 
 

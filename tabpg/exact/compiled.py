@@ -128,7 +128,9 @@ def evaluate(problem: Problem, theta: Floats, work: Workspace, gradient: Floats)
         else:
             J = _over_horizon(model, work, worth)
     if len(gradient):
-        _pull_back(form, work, gradient, 0.0 if abs(J) < np.inf else np.nan)
+        _pull_back(form, work, gradient)
+    for index in range(0 if abs(J) < np.inf else len(gradient)):
+        gradient[index] = np.nan
     return J
 
 
@@ -188,7 +190,7 @@ def _over_horizon(model: Tables, work: Workspace, worth: Floats) -> float:
 
 
 @inner_kernel()
-def _pull_back(form: Form, work: Workspace, gradient: Floats, initial: float) -> None:
+def _pull_back(form: Form, work: Workspace, gradient: Floats) -> None:
     layers, n_states, n_actions = work.worth.shape
     pooled, local = work.pooled.reshape(work.pooled.size), work.local.reshape(work.local.size)
     for row in range(len(pooled) if form.aliased else 0):
@@ -198,8 +200,14 @@ def _pull_back(form: Form, work: Workspace, gradient: Floats, initial: float) ->
             for a in range(n_actions):
                 work.pooled[layer, form.observation[s], a] += work.worth[layer, s, a]
     pull_rows(work.probabilities, work.slope, work.centre, work.pooled, work.local)
-    for index in range(len(gradient)):
-        gradient[index] = initial if form.lifted else initial + local[index]
+    lift(form, local, gradient)
+
+
+@inner_kernel(forceinline=True)
+def lift(form: Form, local: Floats, out: Floats) -> None:
+    """From a flat gradient in the logits to that in theta."""
+    for index in range(len(out)):
+        out[index] = 0.0 if form.lifted else local[index]
     for row in range(len(local) if form.lifted else 0):
         for k in range(np.uint64(form.first[row]), np.uint64(form.first[row + 1])):
-            gradient[np.uint32(form.column[k])] += form.weight[k] * local[row]
+            out[np.uint32(form.column[k])] += form.weight[k] * local[row]

@@ -131,8 +131,15 @@ class Kernel(Policy):
         return self.gram if self.functional else None
 
     def logit_features(self) -> sp.csr_array:
-        identity = sp.eye_array(self.theta.shape[1])
-        return sp.csr_array(sp.kron(sp.csr_array(self.gram), identity, format="csr"))
+        """gram ⊗ I, laid out by hand, as SciPy's `kron` takes ten times as long as a solve."""
+        (count, n_actions), size = self.theta.shape, self.theta.size
+        index = np.int32 if size * count < 2**31 else np.int64
+        columns = np.tile(np.arange(size, dtype=index).reshape(count, n_actions).T.ravel(), count)
+        starts = count * np.arange(size + 1, dtype=index)
+        parts = self.gram.repeat(n_actions, axis=0).ravel(), columns, starts
+        features = sp.csr_array(parts, shape=(size, size))
+        features.eliminate_zeros()
+        return features
 
     def on(self, mdp: MDP) -> BoundPolicy:
         names = _table_names(self.theta, mdp, "theta")

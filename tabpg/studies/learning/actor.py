@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tabpg.arrays import Floats
-from tabpg.exact.compiled import Form, fill_probabilities
+from tabpg.exact.compiled import Form, fill_probabilities, lift
 from tabpg.jit import inner_kernel
 from tabpg.policies.bound import BoundPolicy
 from tabpg.policies.rows import pull_rows
@@ -45,13 +45,8 @@ def act(actor: Actor, theta: Floats) -> bool:
 @inner_kernel()
 def pull_back(actor: Actor, worth: Floats, out: Floats) -> None:
     """Σ worth · ∇π, for a worth per (layer, observation, action)."""
-    form, local = actor.form, actor.local.reshape(actor.local.size)
     pull_rows(actor.probabilities, actor.slope, actor.centre, worth, actor.local)
-    for j in range(len(out)):
-        out[j] = 0.0 if form.lifted else local[j]
-    for row in range(len(local) if form.lifted else 0):
-        for k in range(np.uint64(form.first[row]), np.uint64(form.first[row + 1])):
-            out[np.uint32(form.column[k])] += form.weight[k] * local[row]
+    lift(actor.form, actor.local.reshape(actor.local.size), out)
 
 
 class TableGeometry(NamedTuple):
