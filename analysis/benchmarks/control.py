@@ -99,5 +99,5 @@ def _row(name: str, lq: Any, gain: np.ndarray, episodes: int) -> Row:
         "JAX vmap/scan",
         timings[chunk, precision],
         3,
-        f"{episodes * HORIZON / seconds / 1e6:.0f} million steps/s; the peer draws {precision} normals",
+        f"{episodes * HORIZON / seconds / 1e6:.0f} million steps/s; {precision} normals in JAX",
     )
