@@ -24,13 +24,14 @@ def main() -> None:
         print(f"\n### {topic.capitalize()}")
         module = import_module(f"analysis.benchmarks.{topic}")
         if hasattr(module, "rows"):
-            show(HEADER, map(cells, module.rows(options.quick)))
+            show(HEADER, (cells(row, options.quick) for row in module.rows(options.quick)))
         else:
             for header, *rows in module.tables(options.quick):
                 show(header, rows)
 
 
-def cells(row: Row) -> list[str]:
+def cells(row: Row, quick: bool) -> list[str]:
+    row = row._replace(target=None) if quick else row  # Targets are set for the full inputs.
     missed = row.target is not None and row.ratio < row.target
     target = "" if row.target is None else f"{row.target:g}×{' **missed**' if missed else ''}"
     ratio = f"{row.ratio:,.0f}×" if row.ratio >= 100 else f"{row.ratio:.3g}×"

@@ -19,7 +19,7 @@ ACCURACY = 0.01
 
 
 def rows(quick: bool) -> Iterator[Row]:
-    yield against_inversion(200)._replace(target=None) if quick else against_inversion(2000)
+    yield against_inversion(200 if quick else 2000)
     yield from against_sampling(20 if quick else 100, 50 if quick else 1000)
     yield mean_at_scale(10_000 if quick else 1_000_000)
     yield from taxi(TAXI_ESTIMATORS[: 1 if quick else None])

@@ -20,7 +20,7 @@ from tabpg.models.mdp import MDP
 from tabpg.policies.bound import BoundPolicy
 
 __all__ = ["Solution", "action_values", "solve_tabular"]
-SHOWN_STATES = 5
+SHOWN_STATES, SHOWN_ACTIONS = 5, 6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -150,9 +150,23 @@ class Solution(Plottable):
         V = self.V[0] if mdp.horizon else self.V
         notes.append(f"V{' at t = 0' if mdp.horizon else ''}{which}: {_listed(mdp, states, V)}")
         notes.append(f"rho: {_listed(mdp, states, self.rho)}")
+        notes += self._choices(states)
         bonus = f", with an entropy bonus of {self.entropy:g}" if self.entropy else ""
         title = f"{mdp.title}{bonus}: J = {self.J:.8g}"
         return Summary(title, ("parameter", "gradient"), rows, [*notes, *self.notes])
+
+    def _choices(self, states: list[int]) -> list[str]:
+        """The likeliest actions in these states, unless the policy picks evenly everywhere."""
+        mdp, pi = self.mdp, self.policy.by_state[0]
+        if ((pi == pi.max(axis=1, keepdims=True)) | ~mdp.available).all():
+            return []
+        lines, when = {}, " at t = 0" if self.policy.layers > 1 else ""
+        for state in (state for state in states if not mdp.ends[state]):
+            actions = [action for action in largest(pi[state], SHOWN_ACTIONS) if pi[state, action]]
+            lines[mdp.observation_name(int(mdp.observation[state]))] = ", ".join(
+                f"{mdp.action_name(action)} = {cell(pi[state, action])}" for action in actions
+            )
+        return [f"pi{when} in {seen}: {chances}" for seen, chances in lines.items()]
 
 
 def solve_tabular(policy: BoundPolicy, entropy: float = 0.0) -> Solution:

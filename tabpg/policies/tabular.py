@@ -136,7 +136,7 @@ class Kernel(Policy):
         index = np.int32 if size * count < 2**31 else np.int64
         columns = np.tile(np.arange(size, dtype=index).reshape(count, n_actions).T.ravel(), count)
         starts = count * np.arange(size + 1, dtype=index)
-        parts = self.gram.repeat(n_actions, axis=0).ravel(), columns, starts
+        parts: Any = self.gram.repeat(n_actions, axis=0).ravel(), columns, starts
         features = sp.csr_array(parts, shape=(size, size))
         features.eliminate_zeros()
         return features

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import scipy.linalg  # noqa: F401  (Its BLAS can be limited only once it is loaded.)
@@ -59,9 +60,15 @@ class Sweep(Printable):
         varying = [key for key in self.axes if len({row[key] for row in ends}) > 1]
         axes = dict.fromkeys(["model", "objective", "estimator", *varying])
         columns = [key for key in axes if key not in ("gamma", "horizon", "average")]
+        notes = []
+        if "seed" in columns and ends[0]["job"] == "train":
+            columns.remove("seed")
+            ends = _over_seeds(ends, columns)
+            columns.append("finished")
+            notes.append("J and the gap are medians, at the end, over the seeds that finished.")
         columns += [key for key in _SHOWN_FIGURES if any(key in row for row in ends)]
         rows = [[row.get(key) for key in columns] for row in ends[:_SHOWN_CELLS]]
-        notes = [f"These are the first {len(rows)} cells."] * (len(ends) > len(rows))
+        notes += [f"These are the first {len(rows)} rows."] * (len(ends) > len(rows))
         errors = (f"{row['model']}, {row['estimator']}: {row['error']}" for row in self.failed)
         notes += islice(dict.fromkeys(errors), _SHOWN_CELLS)
         notes += [f"The records are in {self.path}."] * bool(self.path)
@@ -69,6 +76,22 @@ class Sweep(Printable):
             f"Sweep of {self.cells:,} cells: {self.reused:,} reused, {len(self.failed):,} failed"
         )
         return Summary(title, [key.replace("_", " ") for key in columns], rows, notes)
+
+
+def _over_seeds(ends: list[Record], keys: list[str]) -> list[Record]:
+    """One row for the trainings that agree in `keys`."""
+    groups: dict[tuple[Any, ...], list[Record]] = {}
+    for row in ends:
+        groups.setdefault(tuple(row[key] for key in keys), []).append(row)
+    merged = []
+    for runs in groups.values():
+        finished = [run for run in runs if not (run["error"] or run["diverged"])]
+        row = {key: runs[0][key] for key in keys} | {"finished": f"{len(finished)} of {len(runs)}"}
+        for figure in "J", "gap":
+            values = [run[figure] for run in finished if run[figure] is not None]
+            row[figure] = median(values) if values else None
+        merged.append(row)
+    return merged
 
 
 def sweep(

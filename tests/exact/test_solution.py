@@ -210,6 +210,10 @@ def test_results_are_read_only_and_survive_pickling():
 def test_printing_names_the_objective_and_the_states():
     text = repr(tabpg.solve(naive.corridor(state_names=["a", "b", "c", "goal"])))
     assert "gamma = 1): J = -12" in text and "a = -12, b = -10" in text
+    leaning = tabpg.Softmax(np.log([[1.0, 3.0], [1.0, 1.0]]))
+    two = tabpg.garnet(2, 2, 2, state_names=["a", "b"], action_names=["stay", "go"])
+    assert "pi in a: stay = 0.25, go = 0.75" in repr(tabpg.solve(two, leaning))
+    assert "pi in" not in text
     assert "12 largest of 400" in repr(tabpg.solve(tabpg.garnet(100)))
 
 

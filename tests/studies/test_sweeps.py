@@ -32,6 +32,16 @@ def test_each_record_is_what_compare_gives_and_pandas_reads_them(tmp_path):
         assert (row.model_hash, row.episodes_needed) == (mdp.fingerprint, alone.episodes_needed)
 
 
+def test_a_training_sweep_prints_medians_over_the_seeds_that_finish():
+    lq, rates = tabpg.load("lq-scalar"), [1e-5, 0.004, 10.0]
+    rows = tabpg.sweep({"lq": lq}, job="train", seeds=9, rate=rates, updates=5).summary().rows
+    ends = [tabpg.train(lq, seeds=9, rate=rate, updates=5).J[:, -1] for rate in rates]
+    finished = [J[np.isfinite(J)] for J in ends]
+    assert [len(J) for J in finished[::2]] == [9, 0] and 0 < len(finished[1]) < 9
+    assert [row[-3] for row in rows] == [f"{len(J)} of 9" for J in finished]
+    assert [row[-2] for row in rows] == [np.median(finished[0]), np.median(finished[1]), None]
+
+
 def test_a_training_cell_is_that_seeds_curve():
     options = {"updates": 6, "record_every": 3, "rate": 0.001}
     records = tabpg.sweep("short-corridor", ["reinforce", "exact"], "train", 3, **options).records
