@@ -2,6 +2,8 @@
 
 import argparse
 import pkgutil
+import subprocess
+import sys
 from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
@@ -20,14 +22,23 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.topics) - set(topics):
         parser.error(f"{min(unknown)} is no topic; choose from {', '.join(topics)}")
+    if len(options.topics) == 1:
+        report(options.topics[0], options.quick)
+        return
+    # A process each, as one topic's threads and freed memory slow down the next one's peers.
     for topic in options.topics or topics:
-        print(f"\n### {topic.capitalize()}")
-        module = import_module(f"analysis.benchmarks.{topic}")
-        if hasattr(module, "rows"):
-            show(HEADER, (cells(row, options.quick) for row in module.rows(options.quick)))
-        else:
-            for header, *rows in module.tables(options.quick):
-                show(header, rows)
+        command = [sys.executable, "-m", __package__, topic, *["--quick"] * options.quick]
+        subprocess.run(command, check=True)
+
+
+def report(topic: str, quick: bool) -> None:
+    print(f"\n### {topic.capitalize()}")
+    module = import_module(f"analysis.benchmarks.{topic}")
+    if hasattr(module, "rows"):
+        show(HEADER, (cells(row, quick) for row in module.rows(quick)))
+    else:
+        for header, *rows in module.tables(quick):
+            show(header, rows)
 
 
 def cells(row: Row, quick: bool) -> list[str]:

@@ -11,6 +11,8 @@ from analysis.benchmarks._timing import Row, best_time
 from analysis.benchmarks._workloads import garnet
 
 GAMMA, HORIZON = 0.99, 100
+# JAX has spells at half its speed, which a few timings may not outlast.
+REPEATS = 30
 
 
 def rows(quick: bool) -> Iterator[Row]:
@@ -52,7 +54,7 @@ def rows(quick: bool) -> Iterator[Row]:
 
 def pace(mdp: object, policy: object, **options: object) -> float:
     run = partial(tabpg.sample, mdp, policy, "reinforce", **options)
-    return best_time(run) / run().steps * 1e6
+    return best_time(run, REPEATS) / run().steps * 1e6
 
 
 def race(
@@ -74,6 +76,6 @@ def race(
         for name, episodes, run in rivals:
             distance = np.sqrt(((run()[0] - truth) ** 2).sum() / spread * episodes)
             assert distance < 3, f"{name} is {distance:.1f} standard errors from the truth"
-            paces.append((best_time(run) / (episodes * HORIZON) * 1e6, name))
+            paces.append((best_time(run, REPEATS) / (episodes * HORIZON) * 1e6, name))
         peer_seconds, peer = min(paces)
         yield Row(work, seconds, peer, peer_seconds, target, f"{1 / seconds:.0f} million steps/s")

@@ -29,12 +29,12 @@ def rows(quick: bool) -> Iterator[Row]:
             theirs = tabpg.landscape(mdp, policy, peer()).J
             error = np.sqrt((ours.var() + theirs.var()) / seeds)
             assert abs(ours.mean() - theirs.mean()) < 4 * error, f"{name} ends far from tabpg"
-            rivals.append((best_time(peer), name))
+            rivals.append((best_time(peer, 12), name))
         best[name] = min(rivals)
 
     millions = updates * seeds * BATCH * HORIZON / 1e6
     for label, every, targets in ("only the end", updates, (4, 5)), ("every update", 1, (2, 2)):
-        seconds = best_time(partial(train, record_every=every))
+        seconds = best_time(partial(train, record_every=every), 12)
         pace = f"{millions / seconds:.0f} million steps/s; JAX finds no J"
         for (peer_seconds, name), target in zip(best.values(), targets, strict=True):
             yield Row(f"train, exact J at {label}", seconds, name, peer_seconds, target, pace)

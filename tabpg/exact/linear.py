@@ -15,7 +15,8 @@ from tabpg.lazy import cached_property
 ALWAYS_DENSE, QUICK_DENSE, MOST_DENSE = 128, 1500, 8000
 # Operations allowed to a sparse elimination that is merely better, and to one that is needed.
 OPTIONAL_WORK, NEEDED_WORK = 2e9, 4e10
-THREADED_ENTRIES = 8000
+# Below this, starting a second thread takes longer than it saves.
+THREADED_ENTRIES = 60_000
 
 
 class System:

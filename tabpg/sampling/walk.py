@@ -38,6 +38,7 @@ class Walker(NamedTuple):
     start_rows: Words
     reward: Floats
     noise: Floats
+    stops: bool  # Whether any outcome ends an episode.
     cut: int
     mean_steps: float  # A rough figure, by which buffers and chunks are sized.
 
@@ -67,19 +68,19 @@ def make_walker(policy: BoundPolicy, cut: int | None) -> Walker:
     fill_slots(mdp.start[starts], np.array([0, len(starts)]), start_slots)
     layer_size, limit = count * (policy.layers > 1), min(cut or NO_CUT, NO_CUT)
     tables = slots, layer_size, next_rows, start_slots, rows[starts]
-    walker = Walker(*tables, outcomes.reward, outcomes.noise, limit, 1.0)
+    walker = Walker(*tables, outcomes.reward, outcomes.noise, not next_rows.all(), limit, 1.0)
     return walker._replace(mean_steps=max(_mean_steps(walker, policy, cut), 1.0))
 
 
 def _mean_steps(walker: Walker, policy: BoundPolicy, cut: int | None) -> float:
     """From a few pilot episodes, or exactly if those are too long to tell."""
-    if policy.mdp.stops.any():
+    if walker.stops:
         brief = min(walker.cut, _PILOT_STEPS)
         pilot = walker._replace(cut=brief, mean_steps=float(brief))
         lengths = walk(pilot, seed_key(0), 0, _PILOT_EPISODES, 1).lengths
         if lengths.max() < _PILOT_STEPS:
             return float(lengths.mean())
-    steps = expected_steps(policy, cut) if policy.mdp.stops.any() else cut or math.inf
+    steps = expected_steps(policy, cut) if walker.stops else cut or math.inf
     if steps > MAX_MEAN_STEPS:
         raise TooLargeError(
             f"An episode would last {steps:.3g} steps on average, and the sampler's limit is "
@@ -172,8 +173,10 @@ def _fill_trail(walker: Walker, starts: Words, lanes: int, trail: Trail) -> bool
         homes[i] = i * room
     waiting, tick = 0, zero
     while True:
+        # Where nothing stops, all lanes begin together and are cut together.
+        checked = lanes if walker.stops or tick == zero or tick - born[0] == cut else 0
         # From the last lane down, so that a retired lane's replacement has been seen to.
-        for team in range((lanes - 1) // _TEAM, -1, -1):
+        for team in range((checked - 1) // _TEAM, -1, -1):
             base, ended = uint64(team * _TEAM), zero
             for i in range(_TEAM):
                 at = base + uint64(i)

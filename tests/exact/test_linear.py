@@ -49,7 +49,9 @@ def test_solves_agree_with_lapack(kind, discount, exits):
 
 
 @pytest.mark.parametrize("kind", ["random", "torus"])
-def test_the_error_bound_holds_when_iteration_stops_early(kind, monkeypatch):
+@pytest.mark.parametrize("threaded", [False, True])
+def test_the_error_bound_holds_when_iteration_stops_early(kind, threaded, monkeypatch):
+    monkeypatch.setattr(linear, "THREADED_ENTRIES", 0 if threaded else np.inf)
     monkeypatch.setattr(krylov, "AIM", 1e-3)
     monkeypatch.setattr(krylov, "ACCEPTED", 1e-2)
     chain, right = chain_of(kind, 900, 0.01), np.random.default_rng(0).random(900)

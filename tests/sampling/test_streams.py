@@ -86,8 +86,9 @@ def test_draws_are_independent_across_steps_episodes_and_seeds():
         assert stats.chisquare(np.bincount((8 * one + other).ravel())).pvalue > 1e-4
 
 
-def test_an_episode_is_the_same_alone_or_among_others():
-    mdp = tabpg.MDP(np.full((3, 2, 3), 1 / 3), np.ones(3), terminal=[2], noise=1.0, horizon=6)
+@pytest.mark.parametrize("terminal", [[2], []])
+def test_an_episode_is_the_same_alone_or_among_others(terminal):
+    mdp = tabpg.MDP(np.full((3, 2, 3), 1 / 3), np.ones(3), terminal=terminal, noise=1.0, horizon=6)
     together = walked(mdp, count=200)
     for index in (0, 31, 32, 63, 64, 150, 199):
         alone, span = walked(mdp, first=index, count=1), slice(*together.offsets[index : index + 2])
