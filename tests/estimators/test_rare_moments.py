@@ -5,6 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tabpg
+from tabpg.estimators.process import Process
+from tabpg.estimators.setting import setting_for
 from tests import naive, naive_exact
 from tests.naive_moments import random_policy, score_terms, sources_by_enumeration
 
@@ -54,3 +56,10 @@ def test_the_sources_count_each_of_several_ways_to_end():
     case = tabpg.MDP.from_outcomes(rows, horizon=3), tabpg.Softmax([[0.4, 0]]), tabpg.Reinforce()
     found = tabpg.moments(*case).sources
     assert_allclose(found.transitions.ravel(), sources_by_enumeration(*case)[2], rtol=1e-10)
+
+
+def test_a_state_that_no_episode_visits_has_no_scores_to_carry():
+    P = np.repeat(np.eye(2)[:, None], 2, axis=1)
+    mdp = tabpg.MDP(P, [[0.0, 1.0], [2.0, 5.0]], gamma=0.9, start=0)
+    scores = Process(tabpg.Reinforce().rule(setting_for(mdp, None))).scores.toarray()
+    assert scores[:2, :2].all() and not scores[2:].any()

@@ -102,3 +102,9 @@ def test_a_group_shares_its_start_and_nothing_else():
     assert (states.reshape(-1, 3) == states[::3, None]).all()
     assert len(set(states)) == 20
     assert stats.chisquare(np.bincount(4 * actions[::3] + actions[1::3])).pvalue > 1e-3
+
+
+def test_a_walk_may_begin_in_the_middle_of_a_group():
+    mdp = tabpg.garnet(20, horizon=1)
+    whole, part = walked(mdp, count=90, group=3), walked(mdp, first=4, count=86, group=3)
+    assert_array_equal(part.outcomes, whole.outcomes[4:])
