@@ -28,9 +28,8 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
     """Compile without the GIL, and cache on disk wherever a cache can be written."""
 
     def decorate(function: Function) -> Function:
-        compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(
-            function
-        )
+        jit = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)
+        compiled = jit(function)
         if is_jitted(compiled):
             with suppress(RuntimeError):  # Raised when no folder is writable.
                 compiled._cache = _SourceKeyedCache(function)
@@ -42,7 +41,7 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
 def inner_kernel(allocates: bool = False, **options: Any) -> Callable[[Function], Function]:
     """A kernel that only other kernels may call, as an entry from Python is slow to compile.
 
-    One that allocates nothing counts no references, which costs more than a short loop does.
+    Unless it allocates, it counts no references. Counting can take longer than a short loop.
     """
     return kernel(_nrt=allocates, no_cpython_wrapper=True, **options)
 

@@ -216,7 +216,7 @@ def _project_whole(projector: Projector, work: _Steps, scratch: Scratch, sums: S
 
 @inner_kernel(fastmath={"contract"})
 def add_whole(projector: Projector, scratch: Scratch, count: int, sums: Sums) -> None:
-    """Add the first `count` estimates of the scratch, and clear them. A table's are yet credit."""
+    """Add the first `count` rows of the scratch, centred if they are credit, and clear them."""
     n_actions, centre, totals = projector.n_actions, projector.centre, scratch.values
     credits, width = scratch.estimates[:count], projector.size // n_actions if n_actions else 0
     for i in range(len(credits) if n_actions else 0):

@@ -22,7 +22,7 @@ from tabpg.vectors import on_stack
 LANES, _TEAM = 64, 32
 MAX_MEAN_STEPS = 30_000_000
 NO_CUT = 2**62
-_MAX_TRAIL = 2**29
+_MAX_TRAIL, _HUGE_EPISODE = 2**29, 100_000
 _PILOT_EPISODES, _PILOT_STEPS = 64, 50_000
 # Of an episode key's draws, step t takes number t + 1.
 _START_DRAW, _NOISE_STREAM = 0, 2**63 - 1
@@ -128,7 +128,8 @@ def _rows(first: Integers, next_state: Integers, stops: Flags, ends: Flags) -> t
 @kernel
 def walk(walker: Walker, key: uint64, first: int, count: int, group: int) -> Trail:
     """Walk episodes side by side, so that their cache misses overlap."""
-    lanes = max(min(LANES, count), 1)
+    # Each lane needs room for a rare long episode, so huge ones get fewer lanes.
+    lanes = max(min(LANES if walker.mean_steps < _HUGE_EPISODE else _TEAM, count), 1)
     rounds = (count + lanes - 1) // lanes
     room = int(min(float(rounds) * walker.cut, (1.5 * rounds + 12) * walker.mean_steps)) + 1
     starts, spans = _starts(walker, key, first, count, group), np.empty((2, count), np.int64)
