@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tabpg.arrays import Flags, Floats
+from tabpg.arrays import Flags, Floats, Integers
 from tabpg.jit import kernel
 
 
@@ -48,3 +48,19 @@ def pull_rows(pi: Floats, slope: Floats, centre: Floats, worth: Floats, out: Flo
                 total += out[table, row, a]
             for a in range(n_actions):
                 out[table, row, a] -= centre[layer, row, a] * total
+
+
+@kernel
+def kron_identity(gram: Floats, n_actions: int) -> tuple[Floats, Integers, Integers]:
+    """The CSR arrays of gram ⊗ I. SciPy's `kron` takes ten times as long as a solve."""
+    count, filled = n_actions * np.count_nonzero(gram), 0
+    values, columns = np.empty(count), np.empty(count, np.int32)
+    starts = np.zeros(len(gram) * n_actions + 1, np.int64)
+    for row in range(len(gram)):
+        for a in range(n_actions):
+            for other in range(len(gram)):
+                if gram[row, other]:
+                    values[filled], columns[filled] = gram[row, other], other * n_actions + a
+                    filled += 1
+            starts[row * n_actions + a + 1] = filled
+    return values, columns, starts

@@ -14,7 +14,7 @@ from tabpg.models.mdp import MDP
 from tabpg.models.outcomes import SUM_TOLERANCE
 from tabpg.models.settings import Features, check_feature_shape, feature_table
 from tabpg.policies.bound import BoundPolicy
-from tabpg.policies.rows import softmax_rows
+from tabpg.policies.rows import kron_identity, softmax_rows
 
 
 class Policy:
@@ -131,15 +131,10 @@ class Kernel(Policy):
         return self.gram if self.functional else None
 
     def logit_features(self) -> sp.csr_array:
-        """gram ⊗ I, laid out by hand, as SciPy's `kron` takes ten times as long as a solve."""
-        (count, n_actions), size = self.theta.shape, self.theta.size
-        index = np.int32 if size * count < 2**31 else np.int64
-        columns = np.tile(np.arange(size, dtype=index).reshape(count, n_actions).T.ravel(), count)
-        starts = count * np.arange(size + 1, dtype=index)
-        parts: Any = self.gram.repeat(n_actions, axis=0).ravel(), columns, starts
-        features = sp.csr_array(parts, shape=(size, size))
-        features.eliminate_zeros()
-        return features
+        values, columns, starts = kron_identity(self.gram, self.theta.shape[1])
+        # Wider starts would have SciPy copy the columns to match, which triples a solve's time.
+        parts = values, columns, starts.astype(sp.get_index_dtype(maxval=starts[-1]))
+        return sp.csr_array(parts, shape=(self.theta.size,) * 2)
 
     def on(self, mdp: MDP) -> BoundPolicy:
         names = _table_names(self.theta, mdp, "theta")

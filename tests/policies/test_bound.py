@@ -42,3 +42,9 @@ def test_projections_agree_with_complex_step_scores(kind):
 def test_a_policy_that_does_not_fit_is_refused(make, words):
     with pytest.raises(tabpg.PolicyError, match=words):
         bind(naive.corridor(), make())
+
+
+def test_a_kernels_features_hold_only_its_grams_entries():
+    gram = np.array([[2.0, -1.0, 0.0], [-1.0, 3.0, 0.0], [0.0, 0.0, 0.0]])
+    features = tabpg.Kernel(gram, np.zeros((3, 2))).logit_features()
+    assert features.nnz == 8 and (features.toarray() == np.kron(gram, np.eye(2))).all()
