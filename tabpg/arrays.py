@@ -4,6 +4,7 @@ Numba compiles again for each dtype, layout and writability, so everything that 
 model or a policy is contiguous and read-only.
 """
 
+import math
 from numbers import Real
 from typing import Any
 
@@ -25,10 +26,11 @@ def frozen(array: Any, dtype: DTypeLike = np.float64) -> NDArray[Any]:
     return view
 
 
-def aligned(size: int) -> Floats:
+def aligned(*shape: int) -> Floats:
     """Zeros that start on a cache line, so that no vector straddles two."""
+    size = math.prod(shape)
     room = np.zeros(size + CACHE_LINE // 8)
-    return room[-room.ctypes.data % CACHE_LINE // 8 :][:size]
+    return room[-room.ctypes.data % CACHE_LINE // 8 :][:size].reshape(shape)
 
 
 def floats(

@@ -1,4 +1,4 @@
-"""Every function under each policy class and objective, and every command. It has no peers.
+"""The tabular functions under each policy class and objective, and the commands on a model.
 
 The models have another shape and seed than those on which the kernels were tuned.
 """
@@ -111,6 +111,6 @@ def command_times(states: int, lines: tuple[str, ...]) -> list[str]:
         Path("plan.toml").write_text('models = ["model.npz"]\nestimators = ["reinforce", "gae"]\n')
 
         def once(line: str) -> None:
-            run(line.format(fresh=Path(tempfile.mkdtemp(dir=".")).name + "/records.jsonl"))
+            run(line.format(fresh=Path(tempfile.mkdtemp(dir=".")).name))
 
         return [duration(best_time(partial(once, line), repeats=1)) for line in lines]

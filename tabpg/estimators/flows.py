@@ -5,7 +5,6 @@ all) and a field has T + 1. Without a cut, both have one. So `field[:T]` is alwa
 step, and `field[-T:]` is the field one step later.
 """
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -84,8 +83,7 @@ class Graph:
 
     def field(self, *shape: int) -> Floats:
         """Zeros that begin on a cache line, so that no vector load straddles two."""
-        shape = (self.cut or 0) + 1, *shape
-        return aligned(math.prod(shape)).reshape(shape)
+        return aligned((self.cut or 0) + 1, *shape)
 
     def by_outcome(self, table: Floats) -> Floats:
         """(layers, outcomes), from (layers, S, A) or (layers, S, 1)."""

@@ -5,9 +5,7 @@ a cut, a block is carried only through the states that matter to it. Without one
 scores lie in a few states needs a solve for each of those states, not for each parameter.
 """
 
-import math
 from collections.abc import Iterator
-from operator import matmul
 from typing import NamedTuple
 
 import numpy as np
@@ -52,11 +50,7 @@ class Field(NamedTuple):
     mix: Floats | None
 
     def mixed(self, rows: Floats) -> Floats:
-        if self.mix is None:
-            return rows
-        *leading, width = rows.shape
-        flat = product(rows.reshape(math.prod(leading), width), self.mix)
-        return flat.reshape(*leading, self.mix.shape[1])
+        return rows if self.mix is None else product(rows, self.mix)
 
 
 class Block:
@@ -252,10 +246,10 @@ class Sweeps:
         scores, total = self.process.scores, np.zeros((self.size, self.size))
         if terms.local is not None:
             total += scores.T @ (terms.local @ scores)
-        pairs, dense = np.arange(self.process.mdp.available.size), isinstance(scores, np.ndarray)
+        pairs = np.arange(self.process.mdp.available.size)
         for block in self.blocks(returning=False) if self._look_ahead(terms) else ():
             partners = block.partners(terms, pairs).reshape(-1, len(block.columns))
-            total[:, block.columns] += (product if dense else matmul)(scores.T, partners)
+            total[:, block.columns] += product(scores.T, partners)
         return total
 
     @staticmethod

@@ -90,11 +90,7 @@ def workspace(policy: BoundPolicy) -> Workspace:
     if not policy.is_softmax:
         slope, centre = policy.slope.copy(), policy.centre.copy()
     tabular = probabilities, by_state, rewards, worth, pooled, local, slope, centre
-    timed = (
-        empty_values(mdp),
-        np.zeros((3, mdp.n_states)),
-        small.horizon_work(size, horizon),
-    )
+    timed = empty_values(mdp), np.zeros((3, mdp.n_states)), small.horizon_work(size, horizon)
     return Workspace(*tabular, *timed, small.dense_work(size, mdp.n_actions))
 
 

@@ -5,12 +5,15 @@ pivot is then a sum of positive terms, so every entry of the factors keeps its r
 however ill-conditioned the matrix is. Only overflow and underflow can spoil it.
 """
 
+import math
+from typing import Any
+
 import numpy as np
 
 from tabpg.arrays import Flags, Floats
 from tabpg.jit import kernel
 
-BLOCK = 100
+BLOCK = 96
 
 
 @kernel(_nrt=False)
@@ -77,14 +80,18 @@ class DenseFactors:
         return x
 
 
-def product(left: Floats, right: Floats) -> Floats:
+def product(left: Any, right: Floats) -> Floats:
     """left @ right, for work that alternates with solves.
 
     NumPy and SciPy each have a BLAS whose idle threads spin, so using both halves the speed.
     """
     from scipy.linalg.blas import dgemm
 
-    return dgemm(1.0, right.T, left.T).T
+    if not isinstance(left, np.ndarray):  # A sparse product calls no BLAS.
+        return left @ right
+    *leading, width = left.shape
+    rows = left.reshape(math.prod(leading), width)
+    return dgemm(1.0, right.T, rows.T).T.reshape(*leading, right.shape[1])
 
 
 def _divide(

@@ -5,7 +5,6 @@ This is the ordinary case of `small.discounted`. It leaves J as nan in every oth
 an overflow, or episodes so long that the advantages need a second round.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -47,9 +46,9 @@ def evaluate_lanes(problem: Problem, thetas: Floats, J: Floats, gradient: Floats
     """Fill J and `gradient` for each row of `thetas`."""
     model, form, _ = problem
     size, pairs = len(form.ends), form.offered.size
-    leak, V, rho = _empty(3, size)
-    work = Block(_empty(size, size), leak, V, rho, _empty(pairs), _empty(3))
-    tables, flat = _empty(BLOCKS, pairs), _empty(thetas.shape[1])
+    leak, V, rho = _in_lanes(3, size)
+    work = Block(_in_lanes(size, size), leak, V, rho, _in_lanes(pairs), _in_lanes(3))
+    tables, flat = _in_lanes(BLOCKS, pairs), _in_lanes(thetas.shape[1])
     for begin in range(0, len(J), BLOCKS * LANES):
         part = slice(begin, begin + BLOCKS * LANES)
         pi = tables[: -(-len(J[part]) // LANES)]
@@ -60,8 +59,8 @@ def evaluate_lanes(problem: Problem, thetas: Floats, J: Floats, gradient: Floats
         _evaluate_blocks(model, form, pi, work, flat, J[part], gradient[part])
 
 
-def _empty(*shape: int) -> Floats:
-    return aligned(math.prod(shape) * LANES).reshape(*shape, LANES)
+def _in_lanes(*shape: int) -> Floats:
+    return aligned(*shape, LANES)
 
 
 @kernel(_nrt=False)

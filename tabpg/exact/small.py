@@ -45,7 +45,7 @@ class HorizonWork(NamedTuple):
 def horizon_work(size: int, horizon: int) -> HorizonWork:
     width = -(-size // _COLUMNS) * _COLUMNS * (horizon > 0)
     heights = size, size, horizon + 1, horizon, 3
-    return HorizonWork(*(aligned(rows * width).reshape(rows, width) for rows in heights))
+    return HorizonWork(*(aligned(rows, width) for rows in heights))
 
 
 @inner_kernel()

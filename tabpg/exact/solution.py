@@ -161,7 +161,9 @@ class Solution(Plottable):
         if ((pi == pi.max(axis=1, keepdims=True)) | ~mdp.available).all():
             return []
         lines, when = {}, " at t = 0" if self.policy.layers > 1 else ""
-        for state in (state for state in states if not mdp.ends[state]):
+        for state in states:
+            if mdp.ends[state]:
+                continue
             actions = [action for action in largest(pi[state], SHOWN_ACTIONS) if pi[state, action]]
             lines[mdp.observation_name(int(mdp.observation[state]))] = ", ".join(
                 f"{mdp.action_name(action)} = {cell(pi[state, action])}" for action in actions
