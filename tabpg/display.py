@@ -115,16 +115,23 @@ class Printable:
         return {key: builtin(getattr(self, key)) for key in self.json_keys}
 
     def to_latex(
-        self, columns: Sequence[str] | None = None, digits: int = 6, caption: str | None = None
+        self,
+        columns: Sequence[str] | None = None,
+        digits: int = 6,
+        caption: str | None = None,
+        label: str | None = None,
     ) -> str:
         r"""The printed table as a LaTeX `tabular`, which needs the package booktabs.
 
-        Names are escaped. The title and the notes come first, as comments.
+        Numbers are set as mathematics. Names are escaped, and their Greek letters, signs,
+        superscripts and subscripts are converted. The title and the notes come first, as comments.
 
         Args:
             columns: the headings to keep, in order. By default, all.
             digits: the most significant digits in a number. Counts are given in full.
             caption: plain text, with which the `tabular` is put in a `table`.
+            label: the key for `\ref`, such as "tab:variance". The caption is then by default the
+                result's title.
 
         >>> compared = tabpg.compare(tabpg.load("short-corridor"), None, {"R&D": "reinforce"}, n=99)
         >>> print(compared.to_latex(["estimator", "exact bias"]).splitlines()[-3])
@@ -132,7 +139,7 @@ class Printable:
         """
         from tabpg.markup import latex
 
-        return latex(self._shown(), columns, digits, caption)
+        return latex(self._shown(), columns, digits, caption, label)
 
     def to_markdown(
         self, columns: Sequence[str] | None = None, digits: int = 6, notes: bool = True

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from numbers import Integral, Real
 
 from tabpg.arrays import whole
@@ -31,23 +32,34 @@ _MATHEMATICS = {
     "±": r"\pm",
     "≤": r"\le",
     "≥": r"\ge",
+    "≠": r"\ne",
     "≈": r"\approx",
+    "∝": r"\propto",
+    "∈": r"\in",
     "∞": r"\infty",
     "∂": r"\partial",
     "∇": r"\nabla",
+    "∑": r"\sum",
     "√": r"\surd",
     "‖": r"\|",
     "→": r"\to",
-    "²": "^2",
-    "ᵗ": "^t",
-    "ᵀ": r"^\top",
-    "λ": r"\lambda",
+    "′": "{}'",
+    "λ": r"\lambda",  # Unicode spells it "lamda".
     "Λ": r"\Lambda",
+    "ϵ": r"\epsilon",
+    "ϕ": r"\phi",
 }
 _GREEK = "αβγδεζηθικμνξπρστυφχψωΓΔΘΞΠΣΦΨΩ"
+_SCRIPTS = {"<super>": "^", "<sub>": "_"}
 
 
-def latex(summary: Summary, columns: Sequence[str] | None, digits: int, caption: str | None) -> str:
+def latex(
+    summary: Summary,
+    columns: Sequence[str] | None,
+    digits: int,
+    caption: str | None,
+    label: str | None,
+) -> str:
     if not summary.rows:
         raise TabpgError("This result has no table. Print it, or use to_markdown().")
     table, numeric = _chosen(summary, columns)
@@ -59,8 +71,11 @@ def latex(summary: Summary, columns: Sequence[str] | None, digits: int, caption:
     lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", row(table.columns), r"\midrule"]
     lines += map(row, table.rows)
     lines += [r"\bottomrule", r"\end{tabular}"]
-    if caption is not None:
+    if caption is not None or label is not None:
+        caption = table.title if caption is None else caption
         opening = [r"\begin{table}", r"\centering", rf"\caption{{{_latex_text(caption)}}}"]
+        if label is not None:
+            opening.append(rf"\label{{{_latex_key(label)}}}")
         lines = [*opening, *lines, r"\end{table}"]
     comments = [f"% {_latex_text(text)}" for text in (table.title, *table.notes)]
     return "\n".join([*comments, *lines]) + "\n"
@@ -124,22 +139,43 @@ def _latex_cell(value: object, digits: int) -> str:
     if not re.fullmatch(r"-?(inf|[\d,.]+(e[+-]\d+)?)%?", number):
         return _latex_text(number)
     number = re.sub(r"e([+-]\d+)", lambda power: rf" \times 10^{{{int(power[1])}}}", number)
+    number = re.sub(r"^(-?)1 \\times ", r"\1", number)
     number = number.replace(",", "{,}").replace("%", r"\%").replace("inf", r"\infty")
     return f"${number}$"
 
 
+def _latex_key(label: object) -> str:
+    """A key can't be escaped, as a reference to it would have to be escaped alike."""
+    if not isinstance(label, str) or not re.fullmatch(r"[\w:./+-]+", label, re.ASCII):
+        raise TabpgError(
+            f"label is {label!r}. Use letters, digits and any of :./+-_, as in 'tab:variance'."
+        )
+    return label
+
+
 def _latex_text(text: str) -> str:
-    escaped = "".join(map(_latex_character, plain(str(text))))
-    return re.sub(r"([-',])(?=\1)", r"\1{}", escaped)  # TeX would join -- into one dash.
+    pieces = []
+    for script, run in groupby(plain(str(text)), _script_of):
+        characters = "".join(run)
+        if script:
+            level = unicodedata.normalize("NFKC", characters)
+            pieces.append(f"${{}}{script}{{{' '.join(_symbol(c) or c for c in level)}}}$")
+        else:
+            pieces += [f"${s}$" if (s := _symbol(c)) else _LATEX.get(c, c) for c in characters]
+    return re.sub(r"([-',])(?=\1)", r"\1{}", "".join(pieces))  # TeX would join -- into one dash.
 
 
-def _latex_character(character: str) -> str:
+def _script_of(character: str) -> str | None:
+    """^ for a superscript such as ² or ᵗ, and _ for a subscript."""
+    return _SCRIPTS.get(unicodedata.decomposition(character).partition(" ")[0])
+
+
+def _symbol(character: str) -> str | None:
+    """The mathematics that stands for a Greek letter or a sign."""
     if character in _GREEK:
         name = unicodedata.name(character).split()[-1]
-        return f"$\\{name.title() if character.isupper() else name.lower()}$"
-    if character in _MATHEMATICS:
-        return f"${_MATHEMATICS[character]}$"
-    return _LATEX.get(character, character)
+        return f"\\{name.title() if character.isupper() else name.lower()}"
+    return _MATHEMATICS.get(character)
 
 
 def _markdown_cell(value: object, digits: int) -> str:

@@ -62,12 +62,24 @@ def test_latex_escapes_names_and_keeps_notes_in_comments():
     assert r"\caption{50\%}" in latex
 
 
+def test_a_label_follows_a_caption_and_names_get_their_mathematics():
+    latex = Table(("G₀ at 10⁻³, $λ$", 1e-5), title="γᵗ").to_latex(label="tab:a_1")
+    assert latex.splitlines()[3:5] == [r"\caption{$\gamma$${}^{t}$}", r"\label{tab:a_1}"]
+    assert r"G${}_{0}$ at 10${}^{- 3}$, \$$\lambda$\$ & $10^{-5}$ \\" in latex
+    with pytest.raises(tabpg.TabpgError, match="label is"):
+        Table(("a", 1)).to_latex(label=r"a}\input{x")
+
+
 @pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="no LaTeX")
 def test_latex_prints_each_name_as_it_was_typed(tmp_path):
-    signs = Table(("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ−×·±≤≥≈∞∂∇√‖→²ᵗᵀ", 1e-9))
-    body = Table(*((name, 1) for name in NAMES)).to_latex() + signs.to_latex(caption=NAMES[2])
+    signs = Table(
+        ("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ−×·±≤≥≈∞∂∇√‖→²ᵗᵀ≠∝∈∑ϵϕ G₀ s′² 10⁻³ Q²₁³ ĝ", 1e-9)
+    )
+    body = Table(*((name, 1) for name in NAMES)).to_latex() + signs.to_latex(
+        caption=NAMES[2], label="a_b"
+    )
     preamble = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
-    (tmp_path / "t.tex").write_text(f"{preamble}\n{body}\\end{{document}}", "utf-8")
+    (tmp_path / "t.tex").write_text(f"{preamble}\n{body}\\ref{{a_b}}\\end{{document}}", "utf-8")
     command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "t.tex"]
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     text = subprocess.check_output(["pdftotext", "-layout", tmp_path / "t.pdf", "-"], text=True)
