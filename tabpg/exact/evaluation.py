@@ -66,7 +66,7 @@ class Evaluation:
     @property
     def untaken(self) -> Flags:
         """(S, A): the available actions whose probability is 0 at some step."""
-        return (self.pi == 0).any(axis=0) & self.mdp.available & ~self.mdp.ends[:, None]
+        return (self.pi == 0).any(axis=0) & self.mdp.live_actions
 
     def mean_rewards(self) -> Floats:
         """(S,): the mean reward of a step of a stationary policy."""

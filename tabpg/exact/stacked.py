@@ -61,7 +61,7 @@ def evaluate_stack(
     )
     _evaluate_quickly(mdp, pi, entropy, found)
     if entropy and stack.source.theta_is_pi:
-        untaken = (pi == 0) & mdp.available & ~mdp.ends[:, None]
+        untaken = (pi == 0) & mdp.live_actions
         found.J[untaken.any(axis=(1, 2, 3))] = np.nan
     failures = _evaluate_carefully(stack, entropy, found)
     V = found.V[:, 0] if values and not mdp.horizon else found.V

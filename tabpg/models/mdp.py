@@ -246,6 +246,11 @@ class MDP(ImmutableModel):
         return frozen(over, bool)
 
     @cached_property
+    def live_actions(self) -> Flags:
+        """(S, A): the available actions of the states in which an episode goes on."""
+        return frozen(self.available & ~self.ends[:, None], bool)
+
+    @cached_property
     def stops(self) -> Flags:
         """Whether each outcome ends the episode, by its own flag or by the state that it enters."""
         return frozen(self.outcomes.terminated | self.ends[self.outcomes.next_state], bool)

@@ -112,3 +112,12 @@ def test_an_estimator_is_not_drawn_on_another_policys_landscape():
 def test_a_bad_landscape_option_is_named(options):
     with pytest.raises(tabpg.TabpgError, match=next(iter(options))):
         tabpg.solve(ROOM).plot(new_axes(), kind="landscape", **options)
+
+
+@pytest.mark.parametrize("horizon", [None, 3])
+def test_the_best_policy_under_a_bonus_is_drawn_as_a_softmax(horizon):
+    best = tabpg.optimal(tabpg.garnet(3, actions=2, gamma=0.9, horizon=horizon), entropy=0.5)
+    weights = np.exp((best.Q[0] if horizon else best.Q) / 0.5)
+    ax = best.plot(new_axes(), kind="policy")
+    assert np.allclose(ax.images[0].get_array(), weights / weights.sum(axis=1, keepdims=True))
+    assert "bonus of 0.5" in " ".join(best.plot(new_axes()).get_title().split())

@@ -24,7 +24,7 @@ from tabpg.models.mdp import MDP
 
 
 def best_discounted(mdp: MDP) -> tuple[Floats, Integers]:
-    control = Control(mdp, _actions(mdp), mdp.expected_reward, mdp.gamma)
+    control = Control(mdp, mdp.live_actions.copy(), mdp.expected_reward, mdp.gamma)
     V, choice, verified = iterate_values(mdp, control.allowed, mdp.gamma)
     return (V, choice) if verified else best_policy(control, choice, V)
 
@@ -34,7 +34,7 @@ def best_episodic(mdp: MDP) -> tuple[Floats, Integers]:
 
     V is nan where there is no such policy, or where going on for ever would do better.
     """
-    routes, actions = Routes(mdp), _actions(mdp)
+    routes, actions = Routes(mdp), mdp.live_actions.copy()
     moves, nowhere = possible_moves(mdp, actions), np.zeros(mdp.n_states, bool)
     unpaid = routes.sustainable(actions & ~paying(mdp))
     resting = np.asarray(unpaid.any(axis=1))
@@ -75,7 +75,7 @@ def best_episodic(mdp: MDP) -> tuple[Floats, Integers]:
 
 def best_average(mdp: MDP) -> tuple[Floats, Floats, Integers]:
     """Gain, differential values and choice."""
-    allowed, size = _actions(mdp), float(abs(mdp.expected_reward).max())
+    allowed, size = mdp.live_actions.copy(), float(abs(mdp.expected_reward).max())
     gain, V, choice = _howard(mdp, allowed, size)
     if _is_certain(mdp, allowed, gain, V, size):
         return gain, V, choice
@@ -152,7 +152,3 @@ def _long_run(mdp: MDP, choice: Integers) -> tuple[Floats, Floats, float]:
     run, rewards = LongRun(chain_under(mdp, choice)), chosen(mdp.expected_reward, choice)
     gain = run.limit(rewards)
     return gain, run.deviation(rewards, gain), run.system.value_error
-
-
-def _actions(mdp: MDP) -> Flags:
-    return mdp.available & ~mdp.ends[:, None] if mdp.ends.any() else mdp.available.copy()

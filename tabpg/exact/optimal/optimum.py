@@ -88,7 +88,7 @@ def optimal_tabular(mdp: MDP) -> Optimum:
     mdp = mdp if mdp.fully_observed else mdp.replace(observation=None)
     gain = None
     if mdp.horizon:
-        steps = partial(best_steps, tables(mdp), mdp.available & ~mdp.ends[:, None])
+        steps = partial(best_steps, tables(mdp), mdp.live_actions)
         V, actions = backward_induction(mdp, mdp.horizon, steps)
         first = V[0]
     elif mdp.average:

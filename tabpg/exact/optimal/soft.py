@@ -55,7 +55,7 @@ def optimal_soft(mdp: MDP, entropy: float) -> SoftOptimum:
     mdp = mdp if mdp.fully_observed else mdp.replace(observation=None)
     gain = None
     if mdp.horizon:
-        steps = partial(_soft_steps, tables(mdp), _allowed(mdp), entropy)
+        steps = partial(_soft_steps, tables(mdp), mdp.live_actions, entropy)
         V, actions = backward_induction(mdp, mdp.horizon, steps)
         first = V[0]
     else:
@@ -94,7 +94,7 @@ class _SoftIteration:
         raise self._unverified()
 
     def _improved(self, Q: Floats) -> Floats:
-        return softmax(_logits(self.mdp, Q, self.entropy, LEAST_LOGIT), _allowed(self.mdp))
+        return softmax(_logits(self.mdp, Q, self.entropy, LEAST_LOGIT), self.mdp.live_actions)
 
     def _evaluate(self, pi: Floats) -> tuple[Floats, Floats]:
         mdp, chain = self.mdp, induced_chain(self.mdp, pi)
@@ -137,10 +137,6 @@ class _SoftIteration:
         )
 
 
-def _allowed(mdp: MDP) -> Flags:
-    return frozen(mdp.available & ~mdp.ends[:, None], bool)
-
-
 def _logits(mdp: MDP, Q: Floats, entropy: float, least: float) -> Floats:
     best = Q.max(axis=-1, keepdims=True, where=mdp.available, initial=-np.inf)
     with np.errstate(over="ignore"):
@@ -150,7 +146,7 @@ def _logits(mdp: MDP, Q: Floats, entropy: float, least: float) -> Floats:
 def _soft_step(mdp: MDP, entropy: float, V: Floats) -> tuple[Floats, Integers]:
     """T V, and the likeliest action in each state."""
     both, actions = np.stack([V, V]), np.empty((1, len(V)), np.int32)
-    _soft_steps(tables(mdp), _allowed(mdp), entropy, (0, 1), both, actions)
+    _soft_steps(tables(mdp), mdp.live_actions, entropy, (0, 1), both, actions)
     return both[0], actions[0]
 
 

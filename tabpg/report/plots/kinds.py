@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from tabpg.errors import TabpgError
 from tabpg.exact.landscapes import Landscape
 from tabpg.exact.optimal.optimum import Optimum
+from tabpg.exact.optimal.soft import SoftOptimum
 from tabpg.exact.solution import Solution
 from tabpg.exact_moments.result import Moments
 from tabpg.exact_moments.sources import Sources
@@ -83,6 +84,7 @@ _OF_ROWS: dict[str, Plot] = {
     "landscape": landscapes.of_rows,
 }
 _OF_ONE_ROW: dict[str, Plot] = {"estimates": accuracy.estimates} | _OF_ROWS
+_OF_OPTIMUM: dict[str, Plot] = {"value": solutions.value, "policy": solutions.policy}
 _KINDS: dict[type, Mapping[str, Plot]] = {
     Comparison: _OF_ROWS,
     Assessment: _OF_ONE_ROW,
@@ -117,7 +119,8 @@ _KINDS: dict[type, Mapping[str, Plot]] = {
         "gradient": tables.gradient_bars,
         "landscape": landscapes.of_solution,
     },
-    Optimum: {"value": solutions.value, "policy": solutions.policy},
+    Optimum: _OF_OPTIMUM,
+    SoftOptimum: _OF_OPTIMUM,
     LQOptimum: {"value": lq_solutions.value, "policy": lq_solutions.policy},
     Landscape: {"landscape": landscapes.of_result},
     Sources: {"sources": variances.sources_of_one},

@@ -79,7 +79,7 @@ def arrows(ax: Axes, mdp: MDP, probabilities: Floats, title: str) -> None:
 def wedges(ax: Axes, mdp: MDP, table: Floats, title: str, what: str) -> None:
     """A number per state and action, as the colour of that side of the cell."""
     layout = _board(ax, mdp, title)
-    pairs = np.argwhere(mdp.available & ~mdp.ends[:, None])
+    pairs = np.argwhere(mdp.live_actions)
     staying = np.array([move == (0, 0) for move in layout.moves])
     state, action = pairs[np.argsort(staying[pairs[:, 1]], kind="stable")].T
     shapes = np.array([_wedge(*move) for move in layout.moves])

@@ -85,7 +85,7 @@ def paths(
 
 def _chosen_state(mdp: MDP, state: int | str | None) -> int:
     """By default, the likeliest start among the states that have three actions."""
-    counts = mdp.available.sum(axis=1) * ~mdp.ends
+    counts = mdp.live_actions.sum(axis=1)
     if state is None:
         if 3 not in counts:
             raise TabpgError(

@@ -6,9 +6,11 @@ from matplotlib.axes import Axes
 from tabpg.arrays import Floats, whole
 from tabpg.errors import TabpgError
 from tabpg.exact.optimal.optimum import Optimum
+from tabpg.exact.optimal.soft import SoftOptimum
 from tabpg.exact.solution import Solution, largest
 from tabpg.models.lq import LQ
 from tabpg.models.mdp import MDP
+from tabpg.policies.rows import softmax
 from tabpg.report import style
 from tabpg.report.plots import maps, tables
 
@@ -33,7 +35,11 @@ def rho(ax: Axes, solution: Solution, top: int | None = None) -> None:
 
 def policy(ax: Axes, result: Exact, t: int = 0, top: int | None = None) -> None:
     mdp, t = result.mdp, step_of(result.mdp, t)
-    if isinstance(result, Optimum):
+    if isinstance(result, SoftOptimum):
+        logits = result.policy.theta
+        table = softmax(logits[t] if mdp.horizon else logits, mdp.live_actions)
+        title = f"The best policy{at_step(mdp, t)}{bonus_of(result)}"
+    elif isinstance(result, Optimum):
         actions = result.actions[t] if mdp.horizon else result.actions
         table = (actions[:, None] == np.arange(mdp.n_actions)) * 1.0
         title = f"A best policy{at_step(mdp, t)}"
@@ -47,8 +53,7 @@ def policy(ax: Axes, result: Exact, t: int = 0, top: int | None = None) -> None:
         return
     states, which = _chosen_states(result, top)
     shown = largest(table[states].sum(axis=0), MOST_ACTIONS)
-    open_to = mdp.available[states] & ~mdp.ends[states, None]
-    chances = np.ma.masked_array(table[states], ~open_to)[:, shown]
+    chances = np.ma.masked_array(table[states], ~mdp.live_actions[states])[:, shown]
     rows, columns = list(map(mdp.state_name, states)), list(map(mdp.action_name, shown))
     tables.cells(ax, chances, rows, columns, "probability", cmap="Blues", vmin=0, vmax=1)
     x = "action"
