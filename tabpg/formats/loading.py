@@ -17,6 +17,9 @@ _CSV = (".csv", ".tsv", ".txt")
 _CASSANDRA = (".pomdp", ".mdp")
 _SUFFIXES = (".toml", ".npz", *_CSV, *_CASSANDRA)
 
+ModelLike = MDP | LQ | str | os.PathLike[str]
+"""A model, or its name or path."""
+
 
 def load(
     source: object,
@@ -67,6 +70,11 @@ def load(
     if overrides:
         model = model.replace(**overrides)
     return model if memory == 1 else with_memory(model, memory)
+
+
+def as_model(source: ModelLike) -> MDP | LQ:
+    """What every verb does first with its model, so that each takes whatever `load` does."""
+    return source if isinstance(source, MDP | LQ) else load(source)
 
 
 def _is_gymnasium(source: object) -> bool:

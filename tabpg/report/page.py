@@ -20,6 +20,7 @@ from tabpg.errors import ConvergenceError, NeverEndsError, TabpgError, TooLargeE
 from tabpg.estimators.problem import Problem
 from tabpg.exact.solution import Solution
 from tabpg.files import atomic_write
+from tabpg.formats.loading import ModelLike, as_model
 from tabpg.lq.solution import LQSolution
 from tabpg.models.lq import LQ
 from tabpg.models.mdp import MDP
@@ -77,7 +78,7 @@ class WrittenReport(Result):
 
 
 def write_report(
-    mdp: MDP | LQ,
+    mdp: ModelLike,
     path: str | os.PathLike[str],
     policy: AnyPolicy = None,
     estimators: Estimators = None,
@@ -105,6 +106,7 @@ def write_report(
             f"Cannot write the report to {os.fspath(path)!r}, as it is a web page. End it in .html "
             "or .htm. For a PDF, print that from a browser."
         )
+    mdp = as_model(mdp)
     problem = problem_for(mdp, policy)
     tell = progress or (lambda label, share: None)
     page = _Page(tell)

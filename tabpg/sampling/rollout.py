@@ -9,6 +9,7 @@ from tabpg.estimators import options
 from tabpg.estimators.custom import DEFAULT_LAM, check_layout
 from tabpg.estimators.options import Behaviour, Table
 from tabpg.estimators.problem import TabularProblem
+from tabpg.formats.loading import ModelLike, as_model
 from tabpg.limits import MAX_MEAN_STEPS
 from tabpg.models.mdp import MDP
 from tabpg.policies.base import Policy
@@ -18,7 +19,7 @@ from tabpg.sampling.stages.walk import Walker, draw_episodes, make_walker
 
 
 def rollout(
-    mdp: MDP,
+    mdp: ModelLike,
     policy: Policy | None = None,
     n: int = 64,
     seed: int = 0,
@@ -51,11 +52,9 @@ def rollout(
     >>> batch.logp.shape, np.exp(batch.old_logp[0])
     ((4, 5), array([0.5, 0.5, 0.5, 0.5, 0.5]))
     """
+    mdp = as_model(mdp)
     if not isinstance(mdp, MDP):
-        raise ModelError(
-            f"rollout needs a tabular model, and was given a {type(mdp).__name__}. Make one with "
-            "tabpg.load or tabpg.MDP. On a linear-quadratic one, use sample()."
-        )
+        raise ModelError("rollout needs a tabular model. On a linear-quadratic one, use sample().")
     problem = TabularProblem(mdp, bind(mdp, policy))
     n, key, lam = whole(n, "n"), seed_key(seed), fraction(lam, "lam", EstimatorError)
     check_layout(layout, time_major)

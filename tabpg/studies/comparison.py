@@ -15,8 +15,8 @@ from tabpg.estimators.problem import Problem
 from tabpg.estimators.specs import EstimatorLike, alternatives, as_estimator
 from tabpg.exact_moments import figures
 from tabpg.files import write_csv
+from tabpg.formats.loading import ModelLike
 from tabpg.lq.policies import Deterministic
-from tabpg.models.lq import LQ
 from tabpg.models.mdp import MDP
 from tabpg.sampling.job import ESTIMATE_COST
 from tabpg.sampling.stages.random import seed_key
@@ -178,7 +178,7 @@ def _sampled_note(row: Assessment) -> str:
 
 
 def compare(
-    mdp: MDP | LQ,
+    mdp: ModelLike,
     policy: AnyPolicy = None,
     estimators: Estimators = None,
     n: int | None = None,
@@ -204,7 +204,7 @@ def compare(
     Returns:
         A table with a row per estimator, which may be looked up by its label or position.
 
-    >>> table = tabpg.compare(tabpg.load("short-corridor"), None, ["gae", "gae:critic=0"], n=1000)
+    >>> table = tabpg.compare("short-corridor", None, ["gae", "gae:critic=0"], n=1000)
     >>> [row.verdict for row in table]
     ['unbiased', 'biased']
     """

@@ -18,6 +18,7 @@ from tabpg.estimators.options import TUNED_BASELINES, Table
 from tabpg.estimators.specs import EstimatorLike, as_estimator
 from tabpg.exact_moments import figures
 from tabpg.exact_moments.baselines import tuned_baseline
+from tabpg.formats.loading import ModelLike
 from tabpg.limits import MAX_VARIANCE_SECONDS
 from tabpg.models.mdp import MDP
 from tabpg.verbs.problems import TabularPolicy, tabular_problem
@@ -31,7 +32,7 @@ REFINEMENTS = 10
 
 
 def best_baseline(
-    mdp: MDP, policy: TabularPolicy = None, estimator: EstimatorLike = "reinforce"
+    mdp: ModelLike, policy: TabularPolicy = None, estimator: EstimatorLike = "reinforce"
 ) -> Floats | float:
     """The numbers behind the estimator's `baseline`, or behind "optimal" if it has none.
 
@@ -101,7 +102,7 @@ class BestLambda(Result, Plottable):
 
 
 def best_lambda(
-    mdp: MDP, policy: TabularPolicy = None, critic: Table | GAE = None, batch: int = 1
+    mdp: ModelLike, policy: TabularPolicy = None, critic: Table | GAE = None, batch: int = 1
 ) -> BestLambda:
     """The λ at which `gae` has the least mean squared error.
 

@@ -11,6 +11,7 @@ import scipy.sparse as sp
 
 from tabpg.arrays import Floats
 from tabpg.errors import PolicyError, suggest
+from tabpg.formats.loading import ModelLike, as_model
 from tabpg.formats.theta import ThetaFile
 from tabpg.lq.policies import Deterministic, Gaussian
 from tabpg.models.lq import LQ
@@ -60,7 +61,7 @@ def stored_fields(policy: AnyPolicy) -> dict[str, Any]:
 
 
 def load_policy(
-    mdp: MDP | LQ, path: str | os.PathLike[str], policy: AnyPolicy | type | str | None = None
+    mdp: ModelLike, path: str | os.PathLike[str], policy: AnyPolicy | type | str | None = None
 ) -> AnyPolicy:
     """The policy in a file that `train` or NumPy wrote.
 
@@ -77,7 +78,7 @@ def load_policy(
     >>> type(tabpg.load_policy(mdp, "run.npz:3")).__name__
     'Direct'
     """
-    file = ThetaFile.read(path, _KEYS)
+    mdp, file = as_model(mdp), ThetaFile.read(path, _KEYS)
     recorded = str(file.content.get("policy_class", ""))
     if policy is not None:
         likes = _stated(mdp, policy)

@@ -9,6 +9,7 @@ from tabpg.arrays import flag, whole
 from tabpg.errors import PolicyError, TooLargeError
 from tabpg.estimators.base import Estimator
 from tabpg.exact.stacked import work_per_policy
+from tabpg.formats.loading import ModelLike, as_model
 from tabpg.limits import MAX_STEPS_HELD, MAX_TOTAL_STEPS, require_room
 from tabpg.models.lq import LQ
 from tabpg.models.mdp import MDP
@@ -51,7 +52,7 @@ OPERATIONS_PER_STEP = 128
 
 
 def train(
-    mdp: MDP | LQ,
+    mdp: ModelLike,
     policy: AnyPolicy | None = None,
     estimator: Estimator | str | Callable[..., Any] | None = None,
     updates: int = 200,
@@ -105,9 +106,10 @@ def train(
     batch, seeds, workers = whole(batch, "batch"), whole(seeds, "seeds"), thread_count(threads)
     seed_key(seed)
     moments, thetas = flag(moments, "moments"), flag(thetas, "thetas")
+    mdp = as_model(mdp)
     start = problem_for(mdp, policy)
     if estimator is None:
-        estimator = "gpomdp" if getattr(mdp, "average", False) else "reinforce"
+        estimator = "gpomdp" if mdp.average else "reinforce"
     method = Method(
         start,
         as_method(estimator),

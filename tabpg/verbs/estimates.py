@@ -15,6 +15,7 @@ from tabpg.estimators.base import Estimator
 from tabpg.estimators.problem import Problem
 from tabpg.estimators.specs import EstimatorLike, as_estimator
 from tabpg.exact_moments.result import Moments
+from tabpg.formats.loading import ModelLike
 from tabpg.limits import MAX_TOTAL_STEPS
 from tabpg.models.lq import LQ
 from tabpg.models.mdp import MDP
@@ -30,12 +31,12 @@ _CHUNKS_PER_SHARD = 128
 
 
 def moments(
-    mdp: MDP | LQ, policy: AnyPolicy = None, estimator: EstimatorLike = "reinforce"
+    mdp: ModelLike, policy: AnyPolicy = None, estimator: EstimatorLike = "reinforce"
 ) -> Moments:
     """The exact mean, bias and variance of one estimate, with no sampling.
 
     Args:
-        mdp: A tabular or a linear-quadratic model.
+        mdp: A tabular or a linear-quadratic model, or anything that `load` takes.
         policy: Any policy for that kind of model. None is the model's default, such as theta = 0.
         estimator: A spec such as "gae:lam=0.9", an estimator, or a function of a `Batch`.
 
@@ -53,7 +54,7 @@ def moments(
 
 
 def sample(
-    mdp: MDP | LQ,
+    mdp: ModelLike,
     policy: AnyPolicy = None,
     estimator: EstimatorLike = "reinforce",
     n: int = 100_000,

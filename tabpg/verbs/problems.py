@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tabpg.errors import EstimatorError, ModelError
+from tabpg.errors import EstimatorError
 from tabpg.estimators.problem import Problem, TabularProblem
-from tabpg.models.lq import LQ
+from tabpg.formats.loading import ModelLike, as_model
 from tabpg.models.mdp import MDP
 from tabpg.policies.base import Policy
 from tabpg.policies.bound import BoundPolicy
@@ -14,21 +14,21 @@ if TYPE_CHECKING:
     from tabpg.lq.policies import BoundLinear, LinearPolicy
 
 TabularPolicy: TypeAlias = Policy | BoundPolicy | None
-AnyPolicy: TypeAlias = "TabularPolicy | LinearPolicy | BoundLinear"
+LQPolicy: TypeAlias = "LinearPolicy | BoundLinear | None"
+AnyPolicy: TypeAlias = "TabularPolicy | LQPolicy"
 
 
-def problem_for(mdp: MDP | LQ, policy: Any) -> Problem[Any, Any]:
+def problem_for(mdp: ModelLike, policy: Any) -> Problem[Any, Any]:
+    mdp = as_model(mdp)
     if isinstance(mdp, MDP):
         return TabularProblem(mdp, bind(mdp, policy))
-    if isinstance(mdp, LQ):
-        from tabpg.lq.policies import bind_linear
-        from tabpg.lq.problem import LQProblem
+    from tabpg.lq.policies import bind_linear
+    from tabpg.lq.problem import LQProblem
 
-        return LQProblem(mdp, bind_linear(mdp, policy))
-    raise ModelError(f"The model is a {type(mdp).__name__}. Use tabpg.load, MDP or LQ to make one.")
+    return LQProblem(mdp, bind_linear(mdp, policy))
 
 
-def tabular_problem(mdp: MDP | LQ, policy: AnyPolicy, who: str, instead: str) -> TabularProblem:
+def tabular_problem(mdp: ModelLike, policy: AnyPolicy, who: str, instead: str) -> TabularProblem:
     """For something that other models lack. `instead` is what to use on those."""
     problem = problem_for(mdp, policy)
     if not isinstance(problem, TabularProblem):

@@ -5,36 +5,37 @@ from typing import TYPE_CHECKING, overload
 from numpy.typing import ArrayLike
 
 from tabpg.arrays import floats
-from tabpg.errors import ModelError, TabpgError
+from tabpg.errors import TabpgError
 from tabpg.exact.solution import Solution, solve_tabular
+from tabpg.files import FilePath
+from tabpg.formats.loading import ModelLike, as_model
 from tabpg.models.lq import LQ
 from tabpg.models.mdp import MDP
 from tabpg.models.outcomes import MAX_REWARD
-from tabpg.policies.base import Policy
-from tabpg.policies.bound import BoundPolicy
 from tabpg.policies.tabular import bind
+from tabpg.verbs.problems import AnyPolicy, LQPolicy, TabularPolicy
 
 if TYPE_CHECKING:
     from tabpg.exact.landscapes import Landscape
     from tabpg.exact.optimal.optimum import Optimum
-    from tabpg.lq.policies import BoundLinear, LinearPolicy
     from tabpg.lq.solution import LQOptimum, LQSolution
 
-    ForMDP = Policy | BoundPolicy | None
-    ForLQ = LinearPolicy | BoundLinear | None
-
 
 @overload
-def solve(mdp: MDP, policy: "ForMDP" = None, entropy: float = 0.0) -> Solution: ...
+def solve(mdp: MDP, policy: TabularPolicy = None, entropy: float = 0.0) -> Solution: ...
 @overload
-def solve(mdp: LQ, policy: "ForLQ" = None, entropy: float = 0.0) -> "LQSolution": ...
+def solve(mdp: LQ, policy: LQPolicy = None, entropy: float = 0.0) -> "LQSolution": ...
+@overload
 def solve(
-    mdp: MDP | LQ, policy: "ForMDP | ForLQ" = None, entropy: float = 0.0
+    mdp: FilePath, policy: AnyPolicy = None, entropy: float = 0.0
+) -> "Solution | LQSolution": ...
+def solve(
+    mdp: ModelLike, policy: AnyPolicy = None, entropy: float = 0.0
 ) -> "Solution | LQSolution":
     """The true J, V, Q, advantage, rho and gradient of a policy.
 
     Args:
-        mdp: A tabular or a linear-quadratic model.
+        mdp: A tabular or a linear-quadratic model, or anything that `load` takes.
         policy: Any policy for that kind of model. None is the model's default, such as theta = 0.
         entropy: This multiple of the policy's entropy, in nats, is added to every step's reward.
 
@@ -46,22 +47,25 @@ def solve(
     >>> round(truth.J, 6), truth.gradient.round(6)
     (-12.0, array([ 2., -2.]))
     """
+    mdp = as_model(mdp)
     if isinstance(mdp, MDP):
         return solve_tabular(bind(mdp, policy), _bonus(entropy))
     from tabpg.lq.solution import solve_lq
 
-    return solve_lq(_linear_quadratic(mdp), policy, _bonus(entropy))
+    return solve_lq(mdp, policy, _bonus(entropy))
 
 
 @overload
 def optimal(mdp: MDP, entropy: float = 0.0) -> "Optimum": ...
 @overload
 def optimal(mdp: LQ, entropy: float = 0.0) -> "LQOptimum": ...
-def optimal(mdp: MDP | LQ, entropy: float = 0.0) -> "Optimum | LQOptimum":
+@overload
+def optimal(mdp: FilePath, entropy: float = 0.0) -> "Optimum | LQOptimum": ...
+def optimal(mdp: ModelLike, entropy: float = 0.0) -> "Optimum | LQOptimum":
     """The best J, V, Q and policy when the state is visible. Under a horizon it varies by step.
 
     Args:
-        mdp: A tabular or a linear-quadratic model.
+        mdp: A tabular or a linear-quadratic model, or anything that `load` takes.
         entropy: A bonus as in `solve`, for a tabular model. The best policy is then the softmax of
             Q / entropy. Without one it is deterministic.
 
@@ -71,7 +75,7 @@ def optimal(mdp: MDP | LQ, entropy: float = 0.0) -> "Optimum | LQOptimum":
     >>> round(tabpg.optimal(corridor, entropy=0.5).J, 4)
     -2.9071
     """
-    bonus = _bonus(entropy)
+    mdp, bonus = as_model(mdp), _bonus(entropy)
     if isinstance(mdp, MDP):
         from tabpg.exact.optimal.optimum import optimal_tabular
         from tabpg.exact.optimal.soft import optimal_soft
@@ -79,28 +83,21 @@ def optimal(mdp: MDP | LQ, entropy: float = 0.0) -> "Optimum | LQOptimum":
         return optimal_soft(mdp, bonus) if bonus else optimal_tabular(mdp)
     from tabpg.lq.solution import optimal_lq
 
-    lq = _linear_quadratic(mdp)
     if bonus:
         raise TabpgError(
             "With an entropy bonus, the best policy of a linear-quadratic model has correlated "
             "noise that varies by step, which Gaussian can't hold. Its gain is that of optimal(lq)."
         )
-    return optimal_lq(lq)
+    return optimal_lq(mdp)
 
 
-@overload
 def landscape(
-    mdp: MDP, policy: "ForMDP", thetas: ArrayLike, entropy: float = 0.0
-) -> "Landscape": ...
-@overload
-def landscape(mdp: LQ, policy: "ForLQ", thetas: ArrayLike, entropy: float = 0.0) -> "Landscape": ...
-def landscape(
-    mdp: MDP | LQ, policy: "ForMDP | ForLQ", thetas: ArrayLike, entropy: float = 0.0
+    mdp: ModelLike, policy: AnyPolicy, thetas: ArrayLike, entropy: float = 0.0
 ) -> "Landscape":
     """J and its gradient at many parameters at once.
 
     Args:
-        mdp: A tabular or a linear-quadratic model.
+        mdp: A tabular or a linear-quadratic model, or anything that `load` takes.
         policy: It gives the class of policy, with its features or network. Its theta is ignored.
         thetas: (..., *theta.shape), with any leading axes.
         entropy: A bonus as in `solve`.
@@ -114,22 +111,13 @@ def landscape(
     """
     from tabpg.exact.landscapes import Landscape, landscape_tabular
 
-    bonus = _bonus(entropy)
+    mdp, bonus = as_model(mdp), _bonus(entropy)
     if isinstance(mdp, MDP):
         return landscape_tabular(bind(mdp, policy), thetas, bonus)
     from tabpg.lq.solution import landscape_lq
 
-    J, gradient = landscape_lq(_linear_quadratic(mdp), policy, thetas, bonus)
+    J, gradient = landscape_lq(mdp, policy, thetas, bonus)
     return Landscape(mdp, floats(thetas, "thetas"), J, gradient, bonus)
-
-
-def _linear_quadratic(model: object) -> LQ:
-    if isinstance(model, LQ):
-        return model
-    raise ModelError(
-        f"The first argument is a {type(model).__name__}, not a model. Build one with tabpg.MDP "
-        "or tabpg.LQ, or pass a name, a path or an environment to tabpg.load."
-    )
 
 
 def _bonus(entropy: float) -> float:

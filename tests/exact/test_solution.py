@@ -218,8 +218,8 @@ def test_printing_names_the_objective_and_the_states():
 
 def test_bad_arguments_are_named():
     for function in (tabpg.solve, tabpg.optimal):
-        with pytest.raises(tabpg.ModelError, match=r"tabpg\.load"):
-            function("short-corridor")
+        with pytest.raises(tabpg.ModelError, match=r"Cannot load a ndarray.*tabpg\.MDP"):
+            function(np.eye(2))
     for entropy in (-1, np.nan, [1, 2], "much"):
         with pytest.raises(tabpg.TabpgError, match="entropy"):
             tabpg.solve(naive.corridor(), entropy=entropy)

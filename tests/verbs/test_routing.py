@@ -36,3 +36,26 @@ def test_an_estimator_of_no_family_is_refused(mdp, verb):
 def test_moments_survive_pickling(mdp):
     found = tabpg.moments(mdp, None, "spsa")
     assert_array_equal(pickle.loads(pickle.dumps(found)).mean, found.mean)
+
+
+@pytest.mark.parametrize(
+    "verb",
+    [
+        lambda mdp: tabpg.solve(mdp).gradient,
+        lambda mdp: tabpg.optimal(mdp).V,
+        lambda mdp: tabpg.landscape(mdp, None, [[[0, 1]] * 3]).J,
+        lambda mdp: tabpg.moments(mdp).mean,
+        lambda mdp: tabpg.sample(mdp, n=9).mean,
+        lambda mdp: tabpg.rollout(mdp, n=2).rewards,
+        lambda mdp: tabpg.compare(mdp, None, "gae", n=9)[0].mean,
+        lambda mdp: tabpg.train(mdp, updates=1, seeds=1).J,
+        lambda mdp: tabpg.best_baseline(mdp),
+        lambda mdp: tabpg.best_lambda(mdp).errors,
+    ],
+)
+def test_a_name_or_a_path_stands_for_its_model(verb, tmp_path):
+    tabpg.save(MDP, tmp_path / "model.toml")
+    assert_array_equal(verb(tmp_path / "model.toml"), verb(MDP))
+    assert_array_equal(verb("forest"), verb(tabpg.load("forest")))
+    with pytest.raises(tabpg.ModelError, match="Did you mean 'forest'"):
+        verb("forrest")
