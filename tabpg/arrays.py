@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tabpg.errors import TabpgError
+from tabpg.errors import TabpgError, TooLargeError
+from tabpg.limits import require_memory
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.integer[Any]]
@@ -48,7 +49,11 @@ def floats(
     try:
         if np.iscomplexobj(value):
             raise TypeError("it holds complex numbers")
-        array = frozen(np.asarray(value).astype(np.float64, order="C"))
+        given = np.asarray(value)
+        require_memory(8 * given.size, what, "Use a smaller array.")
+        array = frozen(given.astype(np.float64, order="C"))
+    except TooLargeError:
+        raise
     except (TypeError, ValueError, OverflowError, RuntimeError) as cause:
         raise error(f"{what} must be a rectangular array of real numbers: {cause}") from None
     if finite and not np.isfinite(array).all():

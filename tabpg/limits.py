@@ -2,12 +2,20 @@
 
 The fixed limits are the same on every machine, and are set above real use. Work is also refused,
 before it allocates, if it would not fit in the memory that this process can still get.
+Only work that can be far larger than its input asks first, and its need is an estimate. Any other
+allocation that fails becomes the same error, in `within_memory`.
 A constant that only chooses between two methods stays beside them.
 """
 
 import math
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 from tabpg.errors import TooLargeError
+
+Arguments = ParamSpec("Arguments")
+Found = TypeVar("Found")
 
 MAX_ENTRIES = 250_000_000  # of any array that `require_room` is asked about
 
@@ -38,7 +46,7 @@ MAX_LQ_CRITIC_DIMENSION = 40  # a learned critic's fit is cubic in the pairs of 
 # Exact values and moments
 MAX_HORIZON_WORK = 100_000_000_000  # operations of a recursion over steps
 MAX_SIGNED_STATES = 20_000  # for a recursion with a negative decay or discount
-MAX_STEP_TABLE_ENTRIES = 200_000_000  # steps times pairs, or steps times outcomes
+MAX_STEP_TABLE_ENTRIES = 200_000_000  # steps times pairs, for exact moments
 MAX_VARIANCE_SECONDS = 60.0  # as estimated from the model's size, and never timed
 MAX_VARIANCE_BYTES = 4e9  # likewise
 MAX_PERTURBATION_WORK = 4e9  # operations of an exact mean: several seconds' worth
@@ -62,7 +70,6 @@ MAX_TOTAL_STEPS = 1e14  # of one call to `sample` or `train`
 MAX_MEAN_STEPS = 30_000_000  # expected in an episode, or in a whole `rollout`
 MAX_WALKED_STEPS = 2**29  # that the walker holds at once
 MAX_REGRESSION_STEPS = 20_000_000  # expected in the batch of one regression
-MAX_BATCH_CELLS = 200_000_000  # of one array of a `Batch`, with its padding
 MAX_STEPS_HELD = 2**25  # of a run's batch; a larger one goes in pieces where it can
 MAX_FISHER_SIZE = 2000  # parameters of a natural gradient, unless theta is a table
 
@@ -73,14 +80,14 @@ MAX_SWEEP_CELLS = 200_000  # and so the values of any one of its axes
 _ALWAYS_FITS = 2**26
 
 
-def require_room(entries: int, what: str, remedy: str) -> None:
-    """Refuse an array that is too large, before it is allocated."""
+def require_room(entries: int, what: str, remedy: str, copies: int = 2) -> None:
+    """Refuse an array that is too large, or that would not fit with the `copies` made of it."""
     if entries > MAX_ENTRIES:
         raise TooLargeError(
             f"{what} would take {8e-9 * entries:,.1f} GB, and the limit is "
             f"{8e-9 * MAX_ENTRIES:g} GB. {remedy}"
         )
-    require_memory(2 * 8 * entries, what, remedy)  # Working with it takes a copy.
+    require_memory(copies * 8 * entries, what, remedy)
 
 
 def require_memory(size: float, what: str, remedy: str) -> None:
@@ -90,6 +97,29 @@ def require_memory(size: float, what: str, remedy: str) -> None:
             f"{what} would take about {size / 1e9:,.1f} GB, and only {free / 1e9:,.1f} GB of "
             f"memory is free. {remedy}"
         )
+
+
+def within_memory(function: Callable[Arguments, Found]) -> Callable[Arguments, Found]:
+    """`function`, with a `TooLargeError` in place of any `MemoryError`.
+
+    Callers can then leave a part out, as `compare` does an exact variance, and go on.
+    """
+
+    @wraps(function)
+    def guarded(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Found:
+        try:
+            return function(*arguments, **keywords)
+        except MemoryError as cause:
+            raise out_of_memory() from cause
+
+    return guarded
+
+
+def out_of_memory() -> TooLargeError:
+    return TooLargeError(
+        "There is not enough free memory for this. Use a smaller model or horizon, or fewer "
+        "threads."
+    )
 
 
 def free_memory() -> float:

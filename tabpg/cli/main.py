@@ -14,6 +14,7 @@ from tabpg import __version__
 from tabpg.display import plain
 from tabpg.errors import TabpgError
 from tabpg.files import protect, protecting_inputs
+from tabpg.limits import out_of_memory
 
 BAD_INPUT, INTERRUPTED = 2, 130
 _MODULE_OF = {
@@ -72,7 +73,7 @@ def run(arguments: list[str]) -> int:
     except TabpgError as error:
         message = str(error)
     except MemoryError:
-        message = "There is not enough memory for this. Use a smaller model or horizon."
+        message = str(out_of_memory())
     except OSError as error:
         message = f"{error.strerror or error}{f': {error.filename}' if error.filename else '.'}"
     click.echo(f"Error: {plain(message)}", err=True)

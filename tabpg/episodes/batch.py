@@ -14,8 +14,8 @@ from tabpg.arrays import Integers
 from tabpg.display import SHOWN_ROWS, Printable, Summary
 from tabpg.episodes.layouts import Placement
 from tabpg.episodes.steps import Steps
-from tabpg.errors import TooLargeError, suggest
-from tabpg.limits import MAX_BATCH_CELLS
+from tabpg.errors import suggest
+from tabpg.limits import require_room
 
 STEP_FIELDS = (
     "states",
@@ -150,7 +150,9 @@ class BatchFields:
             last[used] = steps.next_values[placement.offsets[1:][used] - 1]
             return last
         if name in ACTION_FIELDS:
-            self._require_room(name)
+            entries = math.prod(placement.shape) * steps.mdp.n_actions
+            remedy = "Use fewer episodes, or logp and q, which are for the drawn action."
+            require_room(entries, f"The batch's {name}", remedy)
         return placement.spread(getattr(steps, name), self._padding(name))
 
     def summary(self, settings: str) -> Summary:
@@ -183,15 +185,6 @@ class BatchFields:
             # Code for packed rows seldom reads the mask, so each spare cell is an episode itself.
             return name in ("terminated", "done", "episode_starts")
         return np.arange(self.placement.width) if name == "t" else False
-
-    def _require_room(self, name: str) -> None:
-        entries = math.prod(self.placement.shape) * self.steps.mdp.n_actions
-        if entries > MAX_BATCH_CELLS:
-            raise TooLargeError(
-                f"The batch's {name} would have {entries:,} entries, and the limit is "
-                f"{MAX_BATCH_CELLS:,}. Use fewer episodes, or logp and q, which are for the drawn "
-                "action."
-            )
 
 
 def _no_field(name: str, fields: tuple[str, ...]) -> str:

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tabpg.arrays import Flags, Integers
-from tabpg.errors import EstimatorError, TooLargeError
+from tabpg.errors import EstimatorError
 from tabpg.estimators.custom import check_layout
 from tabpg.lazy import cached_property
-from tabpg.limits import MAX_BATCH_CELLS
+from tabpg.limits import require_room
 
 # A packed row is about this many of the longest episodes wide.
 PACKED_EPISODES = 4
@@ -45,11 +45,8 @@ class Placement:
         if not self.has_rows:
             return (int(self.offsets[-1]),)
         rows = len(self.lengths)
-        if rows * self.width > MAX_BATCH_CELLS:
-            raise TooLargeError(
-                f"{rows:,} rows of {self.width:,} steps exceed the limit of {MAX_BATCH_CELLS:,} "
-                "cells in a batch. Use fewer episodes, a max_steps, or layout='flat'."
-            )
+        what = f"A batch with {rows:,} rows of {self.width:,} steps"
+        require_room(rows * self.width, what, "Use fewer episodes, a max_steps, or layout='flat'.")
         return (self.width, rows) if self.time_major else (rows, self.width)
 
     @cached_property

@@ -63,7 +63,8 @@ def state_table(mdp: MDP, table: float | Floats, what: str) -> Floats:
 def true_values(problem: TabularProblem) -> Floats:
     """(time_steps, S). A state that has no value is one that no episode visits."""
     values = problem.truth.V.reshape(-1, problem.mdp.n_states)
-    return frozen(np.nan_to_num(values, nan=0, posinf=0, neginf=0))
+    finite = np.isfinite(values)
+    return frozen(values if finite.all() else np.where(finite, values, 0.0))
 
 
 def critic_values(problem: TabularProblem, critic: Table) -> Floats:

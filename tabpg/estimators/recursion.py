@@ -4,7 +4,6 @@ The sampler runs a `Recursion`, and the exact moments are read from the same tab
 """
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tabpg.arrays import Floats, frozen
-from tabpg.errors import EstimatorError, TabpgError, TooLargeError
+from tabpg.errors import EstimatorError, TabpgError
 from tabpg.estimators.options import require_ending, sampled_steps
 from tabpg.estimators.step import Affine, Agent, Coefficient, Coefficients, EveryOutcome, Step
 from tabpg.exact.chain import induced_chain, weighted_chain
 from tabpg.lazy import cached_property
-from tabpg.limits import MAX_STEP_TABLE_ENTRIES
+from tabpg.limits import require_room
 from tabpg.linalg.divergence import explosive_states
 from tabpg.linalg.markov import Chain
 from tabpg.models.mdp import MDP
@@ -225,13 +224,8 @@ class Recursion:
         return self._evaluate(step)
 
     def _evaluate(self, step: EveryOutcome) -> Coefficients:
-        entries = math.prod(step.shape)
-        if entries > MAX_STEP_TABLE_ENTRIES and self.table_size > MAX_STEP_TABLE_ENTRIES:
-            raise TooLargeError(
-                f"{self.name} has a coefficient for each of {step.shape[0]:,} steps and "
-                f"{step.shape[1]:,} outcomes, over the limit of {MAX_STEP_TABLE_ENTRIES:,} for "
-                "exact moments. Cut episodes sooner, or use sample()."
-            )
+        what = f"The coefficients of {self.name} for every step and outcome"
+        require_room(self.table_size, what, "Cut episodes sooner, or use sample().", copies=4)
         return self.coefficients(step)
 
 

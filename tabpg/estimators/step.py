@@ -12,6 +12,7 @@ from tabpg.arrays import Flags, Floats, Integers
 from tabpg.errors import suggest
 from tabpg.exact.one_step import action_values, discount
 from tabpg.lazy import cached_property
+from tabpg.limits import require_room
 from tabpg.models.mdp import MDP
 
 STEP_FIELDS = (
@@ -188,6 +189,8 @@ class Agent:
     def action_values(self) -> Floats:
         if self.given_action_values is not None:
             return self.given_action_values
+        entries = self.next_values.size * self.mdp.n_actions
+        require_room(entries, "The critic's Q", "Shorten the horizon, or use gae.")
         return np.ascontiguousarray(action_values(self.mdp, self.next_values))
 
 

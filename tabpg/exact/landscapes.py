@@ -11,6 +11,7 @@ from tabpg.display import Plottable, Result, Summary
 from tabpg.errors import PolicyError, TabpgError
 from tabpg.exact.finite import WORK_PER_CALL
 from tabpg.exact.stacked import evaluate_stack, work_per_policy
+from tabpg.limits import require_memory
 from tabpg.linalg.solve import ALWAYS_DENSE
 from tabpg.models.lq import LQ
 from tabpg.models.mdp import MDP
@@ -60,6 +61,7 @@ def landscape_tabular(policy: BoundPolicy, thetas: ArrayLike, entropy: float = 0
             f"thetas has shape {thetas.shape}; it must end in theta's shape, {policy.shape}."
         )
     points = thetas.reshape(-1, *policy.shape)
+    require_memory(points.nbytes, "The gradients", "Use fewer thetas at a time.")
     J, gradient = np.empty(len(points)), np.empty(points.shape)
 
     def fill(part: slice, _: Event) -> TabpgError | None:

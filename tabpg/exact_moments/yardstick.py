@@ -88,7 +88,10 @@ def _yardstick(problem: Problem[Any, Any], estimator: Estimator) -> Yardstick:
         error = np.full(target.shape, 1e-9 * peak + 1e-12 * abs(truth.J))
         return Yardstick(target, error, zero_scale=abs(truth.J) or 1.0)
     reward = float(abs(problem.mdp.outcomes.reward).max())
-    coarse = np.full(target.shape, 1e-9 * peak + 1e-13 * (abs(true_values(problem)).max() + reward))
+    values = true_values(problem)
+    coarse = np.full(
+        target.shape, 1e-9 * peak + 1e-13 * (max(values.max(), -values.min()) + reward)
+    )
     try:
         rounding = gradient_rounding(problem)
     except TooLargeError:

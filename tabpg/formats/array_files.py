@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from tabpg.errors import ModelError, TabpgError, TooLargeError
 from tabpg.files import FilePath, protect
-from tabpg.limits import MAX_ARRAY_BYTES
+from tabpg.limits import MAX_ARRAY_BYTES, require_memory
 
 _DAMAGE = (
     ValueError,
@@ -65,8 +65,6 @@ def _opened(path: FilePath, kind: str) -> Iterator[IO[bytes]]:
         raise
     except OSError as cause:
         raise ModelError(f"Cannot read {path}: {cause.strerror}. Check the path.") from None
-    except MemoryError:
-        raise TooLargeError(f"{path} does not fit in memory. Use smaller arrays.") from None
     except _DAMAGE:
         raise ModelError(f"{path} is damaged, or is no {kind} file. Save it again.") from None
 
@@ -91,3 +89,4 @@ def _check_bytes(count: int, place: str) -> None:
             f"{place} holds {count:,} bytes, over the limit of {MAX_ARRAY_BYTES:,}. Use smaller "
             "arrays."
         )
+    require_memory(count, place, "Use smaller arrays.")

@@ -8,6 +8,7 @@ from typing import Unpack
 from tabpg.arrays import flag
 from tabpg.errors import ModelError, suggest
 from tabpg.formats.catalogue import problem_files
+from tabpg.limits import within_memory
 from tabpg.models.lq import LQ
 from tabpg.models.mdp import MDP
 from tabpg.models.memory import with_memory
@@ -21,6 +22,7 @@ ModelLike = MDP | LQ | str | os.PathLike[str]
 """A model, or its name or path."""
 
 
+@within_memory
 def load(
     source: object,
     *,

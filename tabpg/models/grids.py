@@ -79,7 +79,7 @@ def grid(
     # A quarter turn to one side or the other, or none, with its probability.
     turns = [(0, 1 - slip), (1, slip / 2), (-1, slip / 2)] if slip else [(0, 1.0)]
     shape = (board.size, len(moves), len(turns))
-    check_size(board.size, len(moves), board.size * len(moves) * len(turns))
+    check_size(board.size, len(moves), board.size * len(moves) * len(turns), named=True)
 
     step = _number(step_reward, "step_reward")
     entering = board.table([step if tile.reward is None else tile.reward for tile in board.tiles])
@@ -223,7 +223,7 @@ class _Board:
 def _open_room(rows: object, columns: object) -> tuple[str, ...]:
     height = whole(rows, "rows", error=ModelError)
     width = whole(height if columns is None else columns, "columns", error=ModelError)
-    check_size(height * width, 4)
+    check_size(height * width, 4, named=True)
     if height * width < 2:
         raise ModelError("A grid of one cell has no room for a start and a goal. Use a larger one.")
     cells = f"S{'.' * (height * width - 2)}G"

@@ -12,6 +12,7 @@ from tabpg.arrays import Flags, Floats, Integers, frozen
 from tabpg.display import Summary
 from tabpg.errors import ModelError
 from tabpg.lazy import cached_property
+from tabpg.limits import within_memory
 from tabpg.models import validation
 from tabpg.models.immutable import ImmutableModel
 from tabpg.models.inputs import Matrix, Names, columns_from_arrays, columns_from_rows
@@ -166,6 +167,7 @@ class MDP(ImmutableModel):
         spread = noise if len(noise) else 0.0
         return Columns(state, action, next_state, probability, reward, terminated, spread)
 
+    @within_memory
     def _build(
         self, columns: Columns, n_states: int, n_actions: int, given: dict[str, Any]
     ) -> None:

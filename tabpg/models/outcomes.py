@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from tabpg.arrays import Flags, Floats, Integers, frozen
 from tabpg.errors import ModelError, TooLargeError
-from tabpg.limits import MAX_OUTCOMES, MAX_PAIRS
+from tabpg.limits import MAX_OUTCOMES, MAX_PAIRS, require_memory
 
 # Probabilities may sum this far from 1. The last factor lets 0.99999 pass, despite its rounding.
 SUM_TOLERANCE = 1e-5 * (1 + 1e-9)
@@ -19,6 +19,8 @@ NOTED_GAP = 1e-12
 ROUNDING = 1e-14
 # The square of a long sum of such rewards still fits in a float64.
 MAX_REWARD = 1e100
+# The most that building a model holds at once, as measured on the generators.
+_BYTES_PER_OUTCOME, _BYTES_PER_PAIR, _BYTES_PER_NAME = 60, 35, 220
 
 
 class Outcomes(NamedTuple):
@@ -68,8 +70,11 @@ def label(names: Sequence[str] | None, index: int) -> str:
     return f'"{names[index]}"' if names and 0 <= index < len(names) else str(index)
 
 
-def check_size(n_states: int, n_actions: int, n_outcomes: int = 0) -> None:
-    """Refuse a model that is too large, before anything of its size is allocated."""
+def check_size(n_states: int, n_actions: int, n_outcomes: int = 0, named: bool = False) -> None:
+    """Refuse a model that is too large, before anything of its size is allocated.
+
+    `named` says that a name is yet to be made for each state.
+    """
     if n_states < 1 or n_actions < 1:
         raise ModelError("A model needs at least one state and one action.")
     if n_states * n_actions > MAX_PAIRS:
@@ -81,6 +86,9 @@ def check_size(n_states: int, n_actions: int, n_outcomes: int = 0) -> None:
         raise TooLargeError(
             f"{n_outcomes:,} outcomes exceed the limit of {MAX_OUTCOMES:,}. Use a smaller model."
         )
+    per_state = _BYTES_PER_PAIR * n_actions + _BYTES_PER_NAME * named
+    size = _BYTES_PER_OUTCOME * n_outcomes + per_state * n_states
+    require_memory(size, "Building this model", "Use a smaller one.")
 
 
 def gather(

@@ -10,6 +10,7 @@ import scipy.sparse as sp
 from tabpg.arrays import Flags, Floats, frozen
 from tabpg.errors import PolicyError
 from tabpg.lazy import cached_property
+from tabpg.limits import require_room
 from tabpg.models.mdp import MDP
 from tabpg.models.validation import Features
 from tabpg.policies.stack import PolicyStack, centred_features, even_table
@@ -153,6 +154,8 @@ class BoundPolicy:
     def table_scores(self) -> sp.csr_array:
         """What `scores` would be if `features` were the identity."""
         n_actions = self.mdp.n_actions
+        what = f"The scores of {n_actions:,} actions in every observation"
+        require_room(self.centre.size * n_actions, what, "Use fewer actions.", copies=4)
         factor = frozen(self.mdp.offered) if self.scale is None else self.scale
         scale = np.broadcast_to(factor, self.centre.shape).reshape(-1, n_actions, 1)
         centre = self.centre.reshape(-1, 1, n_actions)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from tabpg.arrays import Flags, Floats, flag, floats
 from tabpg.errors import PolicyError
 from tabpg.lazy import cached_property
+from tabpg.limits import require_memory
 from tabpg.linalg.csr import CSR, as_csr
 from tabpg.linalg.products import multiply, multiply_transposed
 from tabpg.models.mdp import MDP
@@ -161,6 +162,8 @@ class Kernel(LogitPolicy):
     def score_features(self, mdp: MDP, theta: Floats, pi: Floats) -> sp.csr_array | None:
         if self.functional:
             return None
+        entries = int(np.count_nonzero(self.gram)) * mdp.n_actions
+        require_memory(32 * entries, "The kernel's scores", "Use functional=True.")
         identity = sp.eye_array(mdp.n_actions, format="csr")
         return sp.csr_array(sp.kron(sp.csr_array(self.gram), identity, format="csr"))
 

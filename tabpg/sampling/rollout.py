@@ -10,7 +10,7 @@ from tabpg.estimators.custom import DEFAULT_LAM, check_layout
 from tabpg.estimators.options import Behaviour, Table
 from tabpg.estimators.problem import TabularProblem
 from tabpg.formats.loading import ModelLike, as_model
-from tabpg.limits import MAX_MEAN_STEPS
+from tabpg.limits import MAX_MEAN_STEPS, within_memory
 from tabpg.models.mdp import MDP
 from tabpg.policies.base import Policy
 from tabpg.policies.tabular import bind
@@ -18,6 +18,7 @@ from tabpg.sampling.stages.random import seed_key
 from tabpg.sampling.stages.walk import Walker, draw_episodes, make_walker
 
 
+@within_memory
 def rollout(
     mdp: ModelLike,
     policy: Policy | None = None,

@@ -16,6 +16,7 @@ from tabpg.estimators.specs import EstimatorLike, alternatives, as_estimator
 from tabpg.exact_moments import figures
 from tabpg.files import write_csv
 from tabpg.formats.loading import ModelLike
+from tabpg.limits import within_memory
 from tabpg.lq.policies import Deterministic
 from tabpg.models.mdp import MDP
 from tabpg.sampling.job import ESTIMATE_COST
@@ -177,6 +178,7 @@ def _sampled_note(row: Assessment) -> str:
     return f"{row.name}: the sample could have missed a bias below {percent(row.detectable_bias)}."
 
 
+@within_memory
 def compare(
     mdp: ModelLike,
     policy: AnyPolicy = None,

@@ -19,7 +19,7 @@ from tabpg.estimators.specs import EstimatorLike, as_estimator
 from tabpg.exact_moments import figures
 from tabpg.exact_moments.baselines import tuned_baseline
 from tabpg.formats.loading import ModelLike
-from tabpg.limits import MAX_VARIANCE_SECONDS
+from tabpg.limits import MAX_VARIANCE_SECONDS, within_memory
 from tabpg.models.mdp import MDP
 from tabpg.verbs.problems import TabularPolicy, tabular_problem
 from tabpg.verbs.routing import exact_moments
@@ -31,6 +31,7 @@ LAMBDA_TOLERANCE = 1e-6
 REFINEMENTS = 10
 
 
+@within_memory
 def best_baseline(
     mdp: ModelLike, policy: TabularPolicy = None, estimator: EstimatorLike = "reinforce"
 ) -> Floats | float:

@@ -10,7 +10,13 @@ from tabpg.errors import PolicyError, TooLargeError
 from tabpg.estimators.base import Estimator
 from tabpg.exact.stacked import work_per_policy
 from tabpg.formats.loading import ModelLike, as_model
-from tabpg.limits import MAX_STEPS_HELD, MAX_TOTAL_STEPS, require_room
+from tabpg.limits import (
+    MAX_STEPS_HELD,
+    MAX_TOTAL_STEPS,
+    require_memory,
+    require_room,
+    within_memory,
+)
 from tabpg.models.lq import LQ
 from tabpg.models.mdp import MDP
 from tabpg.sampling.stages.random import seed_key
@@ -51,6 +57,7 @@ USER_BLOCK_WORK = 2**23
 OPERATIONS_PER_STEP = 128
 
 
+@within_memory
 def train(
     mdp: ModelLike,
     policy: AnyPolicy | None = None,
@@ -160,6 +167,9 @@ def train(
     )
     records = Records(config, seeds)
     blocks, workers = _share_out(config, records.runs, workers)
+    # Each run under way keeps its recent policies: their parameters, probabilities and values.
+    lagging = workers * len(blocks[-1]) * min(method.lag, updates)
+    require_memory(lagging * 3 * 8 * size, "The lagging policies", "Lower lag.")
     train_blocks(records, blocks, workers, partial(progress or _ignore, method.name))
     return records.training(optimizer.spec, notes)
 

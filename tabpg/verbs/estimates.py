@@ -16,7 +16,7 @@ from tabpg.estimators.problem import Problem
 from tabpg.estimators.specs import EstimatorLike, as_estimator
 from tabpg.exact_moments.result import Moments
 from tabpg.formats.loading import ModelLike
-from tabpg.limits import MAX_TOTAL_STEPS
+from tabpg.limits import MAX_TOTAL_STEPS, within_memory
 from tabpg.models.lq import LQ
 from tabpg.models.mdp import MDP
 from tabpg.sampling.estimates import Progress, Sample
@@ -97,6 +97,7 @@ class Sampler:
         self.problem, self.estimator, self.variance = problem, estimator, variance
         self.job = job_for(problem, estimator, variance)
 
+    @within_memory
     def sample(
         self,
         n: int,

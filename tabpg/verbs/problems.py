@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from tabpg.errors import EstimatorError
 from tabpg.estimators.problem import Problem, TabularProblem
 from tabpg.formats.loading import ModelLike, as_model
+from tabpg.limits import within_memory
 from tabpg.models.mdp import MDP
 from tabpg.policies.base import Policy
 from tabpg.policies.bound import BoundPolicy
@@ -18,6 +19,7 @@ LQPolicy: TypeAlias = "LinearPolicy | BoundLinear | None"
 AnyPolicy: TypeAlias = "TabularPolicy | LQPolicy"
 
 
+@within_memory
 def problem_for(mdp: ModelLike, policy: Any) -> Problem[Any, Any]:
     mdp = as_model(mdp)
     if isinstance(mdp, MDP):

@@ -17,12 +17,14 @@ from tabpg.estimators.weak_derivative import WeakDerivative
 from tabpg.exact_moments.baselines import tuned
 from tabpg.exact_moments.result import Moments
 from tabpg.exact_moments.variance import recursion_moments
+from tabpg.limits import within_memory
 from tabpg.sampling.job import Job
 from tabpg.sampling.jobs.likelihood_ratio import recursion_job
 
 FAMILIES = (LikelihoodRatio, GroupEstimator, Custom, Regression, Perturbation, WeakDerivative)
 
 
+@within_memory
 def exact_moments(problem: Problem[Any, Any], estimator: Estimator) -> Moments:
     """Raises `NotExactError` where the moments can only be sampled."""
     _require_family(estimator)
@@ -37,6 +39,7 @@ def exact_moments(problem: Problem[Any, Any], estimator: Estimator) -> Moments:
     return lq_moments(problem, estimator)
 
 
+@within_memory
 def job_for(problem: Problem[Any, Any], estimator: Estimator, variance: bool = True) -> Job:
     """With `variance=False` a job may take a shortcut that gives the mean alone."""
     _require_family(estimator)

@@ -9,6 +9,7 @@ from tabpg.errors import TabpgError
 from tabpg.exact.solution import Solution, solve_tabular
 from tabpg.files import FilePath
 from tabpg.formats.loading import ModelLike, as_model
+from tabpg.limits import within_memory
 from tabpg.models.lq import LQ
 from tabpg.models.mdp import MDP
 from tabpg.models.outcomes import MAX_REWARD
@@ -29,6 +30,7 @@ def solve(mdp: LQ, policy: LQPolicy = None, entropy: float = 0.0) -> "LQSolution
 def solve(
     mdp: FilePath, policy: AnyPolicy = None, entropy: float = 0.0
 ) -> "Solution | LQSolution": ...
+@within_memory
 def solve(
     mdp: ModelLike, policy: AnyPolicy = None, entropy: float = 0.0
 ) -> "Solution | LQSolution":
@@ -61,6 +63,7 @@ def optimal(mdp: MDP, entropy: float = 0.0) -> "Optimum": ...
 def optimal(mdp: LQ, entropy: float = 0.0) -> "LQOptimum": ...
 @overload
 def optimal(mdp: FilePath, entropy: float = 0.0) -> "Optimum | LQOptimum": ...
+@within_memory
 def optimal(mdp: ModelLike, entropy: float = 0.0) -> "Optimum | LQOptimum":
     """The best J, V, Q and policy when the state is visible. Under a horizon it varies by step.
 
@@ -91,6 +94,7 @@ def optimal(mdp: ModelLike, entropy: float = 0.0) -> "Optimum | LQOptimum":
     return optimal_lq(mdp)
 
 
+@within_memory
 def landscape(
     mdp: ModelLike, policy: AnyPolicy, thetas: ArrayLike, entropy: float = 0.0
 ) -> "Landscape":

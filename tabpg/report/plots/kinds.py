@@ -12,6 +12,7 @@ from tabpg.exact.optimal.soft import SoftOptimum
 from tabpg.exact.solution import Solution
 from tabpg.exact_moments.result import Moments
 from tabpg.exact_moments.sources import Sources
+from tabpg.limits import within_memory
 from tabpg.lq.solution import LQOptimum, LQSolution
 from tabpg.report.plots import (
     accuracy,
@@ -36,6 +37,7 @@ from tabpg.verbs.estimates import sample
 DRAWS_FOR_MOMENTS = 20_000
 
 
+@within_memory
 def plot(
     result: object, ax: Axes | None = None, kind: str | None = None, **options: object
 ) -> Axes:
