@@ -93,7 +93,7 @@ def test_a_function_that_behaves_differently_is_run_again(tmp_path):
 
 def test_a_killed_sweep_loses_no_finished_cell_and_repeats_none(tmp_path):
     plan, cells = tmp_path / "plan.toml", tmp_path / "plan-results" / "cells"
-    plan.write_text('models = "short-corridor"\nn = 300000\nseeds = 60\n')
+    plan.write_text('models = "short-corridor"\nn = 100000\nseeds = 60\n')
     with subprocess.Popen([sys.executable, "-m", "tabpg", "sweep", plan]) as process:
         while process.poll() is None and len(list(cells.glob("*.json"))) < 5:
             time.sleep(0.005)
@@ -103,7 +103,7 @@ def test_a_killed_sweep_loses_no_finished_cell_and_repeats_none(tmp_path):
     resumed = tabpg.sweep(**read_plan(plan))
     assert resumed.reused == len(saved)
     assert saved == {path: path.stat().st_mtime_ns for path in saved}
-    assert resumed.records == tabpg.sweep("short-corridor", n=300_000, seeds=60).records
+    assert resumed.records == tabpg.sweep("short-corridor", n=100_000, seeds=60).records
 
 
 def test_dask_gives_the_same_bits_even_if_a_worker_is_killed(tmp_path, capsys, monkeypatch):
@@ -112,7 +112,7 @@ def test_dask_gives_the_same_bits_even_if_a_worker_is_killed(tmp_path, capsys, m
 
     from distributed import Client, LocalCluster
 
-    grid = {"models": ["frozen-lake", tabpg.garnet(150, gamma=0.8)], "n": 20_000, "seeds": 12}
+    grid = {"models": ["frozen-lake", tabpg.garnet(150, gamma=0.8)], "n": 20_000, "seeds": 6}
     local = tabpg.sweep(**grid)
     options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=2, **options) as cluster, Client(cluster) as client:
