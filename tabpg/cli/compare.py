@@ -32,7 +32,4 @@ def compare(
     shared.emit(comparison, as_json)
     if csv:
         comparison.to_csv(csv)
-    if plot:
-        from tabpg.report.saving import save_plot
-
-        save_plot(comparison, plot)
+    shared.draw(comparison, plot)

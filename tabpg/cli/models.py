@@ -25,10 +25,7 @@ def solve(
         raise click.UsageError("--optimal finds its own policy, so it takes no --theta.")
     result = tabpg.optimal(mdp) if optimal else tabpg.solve(mdp, shared.read_policy(mdp, theta))
     shared.emit(result, as_json)
-    if plot:
-        from tabpg.report.saving import save_plot
-
-        save_plot(result, plot)
+    shared.draw(result, plot)
 
 
 @click.command()

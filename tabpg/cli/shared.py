@@ -116,7 +116,7 @@ def comparison_options(command: Command) -> Command:
         metavar="SPEC",
         multiple=True,
         help=about,
-        callback=lambda _, __, specs: read_estimators(specs),
+        callback=lambda _, __, specs: list(map(read_estimator, specs)) or None,
     )
     count = click.option(
         "-n", type=Count(), help="Estimates per sample.  [default: a second's worth]"
@@ -192,9 +192,9 @@ def read_policy(mdp: "MDP | LQ", theta: str | None) -> Any:
     return None if theta is None else tabpg.load_policy(mdp, theta, policy_class)
 
 
-def read_estimators(specs: tuple[str, ...]) -> Estimators:
-    """Each is a spec, or FILE.py:FUNCTION."""
-    return [load_function(spec) if ".py:" in spec else spec for spec in specs] or None
+def read_estimator(spec: str) -> str | Callable[..., object]:
+    """A spec as it is, or the function that FILE.py:FUNCTION names."""
+    return load_function(spec) if ".py:" in spec else spec
 
 
 def emit(result: Printable, as_json: bool) -> None:
@@ -202,6 +202,14 @@ def emit(result: Printable, as_json: bool) -> None:
     import msgspec
 
     click.echo(msgspec.json.encode(result.to_dict()) if as_json else repr(result))
+
+
+def draw(result: Printable, plot: str | None) -> None:
+    """Write the file of --plot, if one was asked for. Matplotlib is slow to import."""
+    if plot:
+        from tabpg.report.saving import save_plot
+
+        save_plot(result, plot)
 
 
 def announce_compiling() -> None:

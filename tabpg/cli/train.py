@@ -19,7 +19,7 @@ def _count(name: str, default: int, text: str) -> Any:
     "--estimator",
     metavar="SPEC",
     multiple=True,
-    help="An estimator, or exact, ppo or online-actor-critic.  "
+    help="An estimator, FILE.py:FUNCTION, or exact, ppo or online-actor-critic.  "
     "[default: reinforce, or gpomdp for average reward]",
 )
 @_count("--updates", 200, "How many to make.")
@@ -66,13 +66,10 @@ def train(
     if len(estimator) > 1:
         raise tabpg.TabpgError("train takes one estimator. For several, use tabpg sweep.")
     policy = shared.read_policy(mdp, theta)
+    spec = shared.read_estimator(estimator[0]) if estimator else None
     with shared.progress_bar() as progress:
-        spec = estimator[0] if estimator else None
         training = tabpg.train(mdp, policy, spec, progress=progress, **options)
     if out:
         training.save(out)
     shared.emit(training, as_json)
-    if plot:
-        from tabpg.report.saving import save_plot
-
-        save_plot(training, plot)
+    shared.draw(training, plot)

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -184,7 +185,8 @@ def test_a_long_run_shows_a_bar_and_ctrl_c_stops_it():
 
     leader, follower = pty.openpty()
     command = [sys.executable, "-m", "tabpg", "compare", "-e", "reinforce", "-n", "1e12"]
-    with subprocess.Popen(command, stderr=follower, env={"TERM": "xterm"}) as process:
+    environment = {"TERM": "xterm", "NUMBA_CACHE_DIR": os.environ.get("NUMBA_CACHE_DIR", "")}
+    with subprocess.Popen(command, stderr=follower, env=environment) as process:
         try:
             with open(follower, "rb"):
                 pass
@@ -235,3 +237,10 @@ def test_compare_takes_a_users_function_and_alternatives(cli, tmp_path):
     (tmp_path / "mine.py").write_text("def myopic(batch):\n    return batch.rewards\n")
     rows = answer(cli, "compare forest --horizon 3 -e mine.py:myopic -e gae:lam={0,1} -n 50")
     assert [row["verdict"] for row in rows["estimators"]] == ["biased", "unbiased", "unbiased"]
+
+
+def test_train_takes_a_users_function(cli, tmp_path):
+    (tmp_path / "mine.py").write_text("def myopic(batch):\n    return batch.rewards\n")
+    found = answer(cli, "train forest --horizon 3 -e mine.py:myopic --updates 2 --seeds 2")
+    mdp = tabpg.load("forest", horizon=3)
+    assert found["J"] == tabpg.train(mdp, None, lambda b: b.rewards, updates=2, seeds=2).J.tolist()
