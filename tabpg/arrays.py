@@ -5,13 +5,14 @@ model or a policy is contiguous and read-only.
 """
 
 import math
+from collections.abc import Collection
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tabpg.errors import TabpgError, TooLargeError
+from tabpg.errors import TabpgError, TooLargeError, suggest
 from tabpg.limits import require_memory
 
 Floats = NDArray[np.float64]
@@ -89,6 +90,15 @@ def flag(value: Any, what: str, error: type[TabpgError] = TabpgError) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise error(f"{what} is {value!r}; it must be true or false.")
     return bool(value)
+
+
+def one_of(
+    value: object, what: str, known: Collection[str], error: type[TabpgError] = TabpgError
+) -> str:
+    """One of the `known` words."""
+    if not isinstance(value, str) or value not in known:
+        raise error(f"{what} is {value!r}. {suggest(str(value), known)}")
+    return value
 
 
 def _is_real(value: Any) -> bool:

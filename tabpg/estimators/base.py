@@ -9,6 +9,7 @@ import numpy as np
 
 from tabpg.arrays import Floats
 from tabpg.errors import EstimatorError
+from tabpg.estimators.options import stored_form
 from tabpg.estimators.problem import Problem
 
 
@@ -47,6 +48,10 @@ class Estimator:
     def target(self, problem: Problem[Any, Any]) -> Floats:
         """What it estimates, and so what its bias is measured from."""
         return getattr(problem.truth, self.target_name)
+
+    def _check_shared(self, *names: str) -> None:
+        """Check and store these options, which mean the same in every estimator that has them."""
+        self._store(**{name: stored_form(name, getattr(self, name)) for name in names})
 
     def _store(self, **options: object) -> None:
         vars(self).update(options)

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
 
-from tabpg.arrays import flag, fraction, whole
-from tabpg.errors import EstimatorError, suggest
-from tabpg.estimators import options
+from tabpg.arrays import flag, one_of
+from tabpg.errors import EstimatorError
 from tabpg.estimators.base import Estimator
 from tabpg.estimators.groups import episode_count
 from tabpg.estimators.options import Behaviour, Table
@@ -69,17 +68,12 @@ class Custom(Estimator):
                 "batch to a weight per step."
             )
         check_layout(self.layout, self.time_major)
-        _check_backend(self.backend)
+        one_of(self.backend, "backend", BACKENDS, EstimatorError)
         self._store(
             group=None if self.group is None else episode_count(self.group, "group", 1),
             batch=None if self.batch is None else episode_count(self.batch, "batch", 1),
-            critic=options.table_option(self.critic, "critic", ("exact", "learned"), "exact"),
-            lam=fraction(self.lam, "lam", EstimatorError),
-            behaviour=options.behaviour_option(self.behaviour),
-            discount_states=flag(self.discount_states, "discount_states", EstimatorError),
         )
-        if self.max_steps is not None:
-            self._store(max_steps=whole(self.max_steps, "max_steps", error=EstimatorError))
+        self._check_shared("critic", "lam", "behaviour", "discount_states", "max_steps")
         if self.layout == "episode" and self.episodes > 1:
             raise EstimatorError(
                 "A call in the episode layout holds one episode, so it can't hold a group or a "
@@ -98,11 +92,5 @@ class Custom(Estimator):
 
 
 def check_layout(layout: object, time_major: object = False) -> None:
-    if not isinstance(layout, str) or layout not in LAYOUTS:
-        raise EstimatorError(f"There is no layout {layout!r}. {suggest(str(layout), LAYOUTS)}")
+    one_of(layout, "layout", LAYOUTS, EstimatorError)
     flag(time_major, "time_major", EstimatorError)
-
-
-def _check_backend(backend: object) -> None:
-    if not isinstance(backend, str) or backend not in BACKENDS:
-        raise EstimatorError(f"There is no backend {backend!r}. {suggest(str(backend), BACKENDS)}")

@@ -3,8 +3,8 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, NamedTuple
 
-from tabpg.arrays import amount, whole
-from tabpg.errors import EstimatorError, TooLargeError, suggest
+from tabpg.arrays import amount, one_of, whole
+from tabpg.errors import EstimatorError, TooLargeError
 from tabpg.estimators import options
 from tabpg.estimators.base import Estimator
 from tabpg.estimators.likelihood_ratio import TotalReturn
@@ -50,8 +50,7 @@ class GroupEstimator(Estimator):
             length=_switch(self.length, "length", ("own", "group")),
         )
         self._store(**options.surrogate_options(self.epochs, self.clip, self.kl))
-        if self.max_steps is not None:
-            self._store(max_steps=whole(self.max_steps, "max_steps", error=EstimatorError))
+        self._check_shared("max_steps")
         if self.epsilon and not self.deviation:
             raise EstimatorError(
                 f"epsilon is added to a deviation, and {self.spec} divides by none. "
@@ -149,7 +148,5 @@ def _switch(value: object, what: str, words: tuple[str, ...]) -> str | None:
     """One of `words`, or None for off. True stands for the first word."""
     if value is None or isinstance(value, bool):
         return words[0] if value else None
-    choices = (*words, "none")
-    if not isinstance(value, str) or value not in choices:
-        raise EstimatorError(f"{what} is {value!r}. {suggest(str(value), choices)}")
-    return None if value == "none" else value
+    word = one_of(value, what, (*words, "none"), EstimatorError)
+    return None if word == "none" else word

@@ -11,11 +11,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tabpg.arrays import Floats, flag, fraction, frozen, whole
+from tabpg.arrays import Floats, frozen
 from tabpg.errors import EstimatorError
 from tabpg.estimators import options
 from tabpg.estimators.base import Estimator
-from tabpg.estimators.options import TUNED_BASELINES, Behaviour, Table
+from tabpg.estimators.options import Behaviour, Table
 from tabpg.estimators.problem import Problem, TabularProblem
 from tabpg.estimators.recursion import Recursion
 from tabpg.estimators.step import Agent, Coefficient, Coefficients, Step
@@ -50,7 +50,7 @@ class LikelihoodRatio(Estimator):
             cls.runs_user_code = True
 
     def __post_init__(self) -> None:
-        self._store(**{key: _stored(key, value) for key, value in vars(self).items()})
+        self._check_shared(*vars(self))
 
     def recursion(self, step: Step) -> Terms:
         """The coefficients of these transitions, as numbers or arrays. See `tabpg.Trace`."""
@@ -304,23 +304,3 @@ class ActorCritic(GAE):
 
     name = "actor-critic"
     lam: float = dataclasses.field(default=0.0, init=False)
-
-
-def _stored(option: str, value: Any) -> Any:
-    """An option's value in its one stored form."""
-    match option:
-        case "baseline":
-            return options.table_option(value, option, ("none", "value", *TUNED_BASELINES), "none")
-        case "critic":
-            return options.table_option(value, option, ("exact", "learned"), "exact")
-        case "max_steps" | "steps":
-            return None if value is None else whole(value, option, error=EstimatorError)
-        case "discount_states":
-            return flag(value, option, EstimatorError)
-        case "lam" | "beta":
-            return fraction(value, option, EstimatorError)
-        case "stop" if value is not None and str(value) != "geometric":
-            raise EstimatorError(f"stop is {value!r}; it must be geometric, or be left out.")
-        case "behaviour":
-            return options.behaviour_option(value)
-    return value

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tabpg.arrays import Floats, amount, floats, frozen, whole
+from tabpg.arrays import Floats, amount, flag, floats, fraction, frozen, whole
 from tabpg.errors import EstimatorError, NeverEndsError, PolicyError, suggest
 from tabpg.estimators.problem import TabularProblem
 from tabpg.exact.chain import induced_chain
@@ -21,6 +21,26 @@ NEGLIGIBLE_DISCOUNT = 1e-10
 MAX_EPOCHS = 1000
 Table = str | float | Floats | None
 Behaviour = Policy | str | None
+
+
+def stored_form(option: str, value: Any) -> Any:
+    """A shared option's value, checked. An option of any other name is left as it is."""
+    match option:
+        case "baseline":
+            return table_option(value, option, ("none", "value", *TUNED_BASELINES), "none")
+        case "critic":
+            return table_option(value, option, ("exact", "learned"), "exact")
+        case "max_steps" | "steps":
+            return None if value is None else whole(value, option, error=EstimatorError)
+        case "discount_states":
+            return flag(value, option, EstimatorError)
+        case "lam" | "beta":
+            return fraction(value, option, EstimatorError)
+        case "stop" if value is not None and str(value) != "geometric":
+            raise EstimatorError(f"stop is {value!r}; it must be geometric, or be left out.")
+        case "behaviour":
+            return behaviour_option(value)
+    return value
 
 
 def table_option(value: Any, what: str, words: tuple[str, ...], default: str) -> Table:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tabpg.arrays import Floats, flag, floats, frozen, whole
-from tabpg.errors import EstimatorError, TooLargeError, suggest
+from tabpg.arrays import Floats, flag, floats, frozen, one_of, whole
+from tabpg.errors import EstimatorError, TooLargeError
 from tabpg.estimators.base import Estimator
 from tabpg.estimators.neighbourhood import Design, Neighbourhood, neighbourhood_of
 from tabpg.estimators.problem import Problem
@@ -34,9 +34,7 @@ class Perturbation(Estimator):
 
     def __post_init__(self) -> None:
         self._store(common=flag(self.common, "common", EstimatorError))
-        for key in ("max_steps", "perturbations"):
-            if (count := getattr(self, key, None)) is not None:
-                self._store(**{key: whole(count, key, error=EstimatorError)})
+        self._check_shared("max_steps")
         if self.step is not None:
             self._store(step=_positive(self.step, "step"))
 
@@ -161,8 +159,11 @@ class FiniteDifference(Perturbation):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.design is not None and str(self.design) not in DESIGNS:
-            raise EstimatorError(f"design is {self.design!r}. {suggest(str(self.design), DESIGNS)}")
+        if self.perturbations is not None:
+            count = whole(self.perturbations, "perturbations", error=EstimatorError)
+            self._store(perturbations=count)
+        if self.design is not None:
+            one_of(self.design, "design", DESIGNS, EstimatorError)
 
     @property
     def random(self) -> bool:
@@ -186,7 +187,7 @@ class FiniteDifference(Perturbation):
         For a random design it is E[Δ J(θ + Δ)] / E Δ², which is not the mean of an estimate. For
         the coordinate design it is that mean.
         """
-        from tabpg.verbs.limits import limit
+        from tabpg.verbs.large_batch import limit
 
         return limit(self, mdp, policy)
 

@@ -207,8 +207,7 @@ class Recursion:
         """The most by which one step multiplies a product of this factor, on average."""
         if isinstance(factor, float):
             return abs(factor)
-        mdp = self.mdp
-        means = np.bincount(mdp.pairs // mdp.n_actions, self._chances * np.abs(factor)[0])
+        means = np.bincount(self.mdp.outcome_states, self._chances * np.abs(factor)[0])
         # Importance ratios have a mean of 1 but for rounding.
         return round(float(means.max()), 12)
 

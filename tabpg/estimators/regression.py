@@ -45,7 +45,7 @@ class Regression(Estimator):
 
     def weights(self, mdp: MDP, policy: "TabularPolicy" = None) -> Floats:
         """The fit's w on infinitely many episodes, in theta's shape."""
-        from tabpg.verbs.limits import weights
+        from tabpg.verbs.large_batch import weights
 
         return weights(self, mdp, policy)
 
@@ -54,7 +54,7 @@ class Regression(Estimator):
 
         Only for `Compatible` is it also the mean at any one batch.
         """
-        from tabpg.verbs.limits import limit
+        from tabpg.verbs.large_batch import limit
 
         return limit(self, mdp, policy)
 
@@ -80,8 +80,7 @@ class AdvantageFit(Regression):
         critic = options.table_option(self.critic, "critic", words, "exact")
         self._store(batch=whole(self.batch, "batch", error=EstimatorError))
         self._store(baseline=baseline, critic=critic)
-        terms = self._terms()
-        self._store(discount_states=terms.discount_states, max_steps=terms.max_steps)
+        self._check_shared("discount_states", "max_steps")
 
     def _terms(self) -> Reinforce | QCritic:
         shared = {key: vars(self)[key] for key in ("baseline", "discount_states", "max_steps")}
@@ -126,7 +125,7 @@ class Compatible(AdvantageFit):
 
     def critic_table(self, mdp: MDP, policy: "TabularPolicy" = None) -> Floats:
         """The exact compatible critic wᵀψ: (observations, A), or one such table per step."""
-        from tabpg.verbs.limits import critic_table
+        from tabpg.verbs.large_batch import critic_table
 
         return critic_table(self, mdp, policy)
 
@@ -154,7 +153,7 @@ class ENAC(Regression):
     def __post_init__(self) -> None:
         if self.batch is not None:
             self._store(batch=whole(self.batch, "batch", error=EstimatorError))
-        self._store(max_steps=self._terms().max_steps)
+        self._check_shared("max_steps")
 
     def batch_on(self, problem: TabularProblem) -> int:
         """The episodes in one estimate, once it is certain that they are enough."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tabpg.arrays import flag, whole
-from tabpg.errors import EstimatorError, suggest
+from tabpg.arrays import flag, one_of
+from tabpg.errors import EstimatorError
 from tabpg.estimators import options
 from tabpg.estimators.base import Estimator
 from tabpg.estimators.neighbourhood import TabularNeighbourhood
@@ -41,11 +41,9 @@ class WeakDerivative(Estimator):
     max_steps: int | None = None
 
     def __post_init__(self) -> None:
-        if str(self.splits) not in SPLITS:
-            raise EstimatorError(f"splits is {self.splits!r}. {suggest(str(self.splits), SPLITS)}")
+        one_of(self.splits, "splits", SPLITS, EstimatorError)
         self._store(common=flag(self.common, "common", EstimatorError))
-        if self.max_steps is not None:
-            self._store(max_steps=whole(self.max_steps, "max_steps", error=EstimatorError))
+        self._check_shared("max_steps")
 
     def around(self, problem: TabularProblem) -> TabularNeighbourhood:
         """The problem with its truncation, once it is certain that the estimator exists there."""

@@ -95,7 +95,7 @@ def with_memory(mdp: MDP | LQ, k: int) -> MDP:
 
 def _links(mdp: MDP) -> _Links:
     width = mdp.n_states + 1
-    state = mdp.pairs.astype(np.int64) // mdp.n_actions
+    state = mdp.outcome_states.astype(np.int64)
     next_state = mdp.outcomes.next_state
     successor = np.where(mdp.stops & ~mdp.ends[next_state], mdp.n_states, next_state)
     keys, of_outcome = np.unique(state * width + successor, return_inverse=True)

@@ -226,7 +226,7 @@ def _normalise(
 
 def _least_outcomes(model: MDP, table: sp.csr_array, row: Integers, counts: Integers) -> float:
     """A bound on the paired model's size that expands nothing, and needs no rewards."""
-    state, next_state = model.pairs // model.n_actions, model.outcomes.next_state
+    state, next_state = model.outcome_states, model.outcomes.next_state
     movable = np.bincount(state, state != next_state, model.n_states) > 0
     used = np.flatnonzero(np.bincount(row, movable[next_state] & ~model.outcomes.terminated))
     shape = model.n_states, table.shape[0]

@@ -18,7 +18,7 @@ def has_yardstick(rows: Rows) -> bool:
 
 def bias_share(row: Assessment) -> float | None:
     """Exact where that is known, and otherwise that of the limit or else the sample's error."""
-    if row.error is not None and judged_by_limit(row):
+    if row.error is not None and row.judged_by_limit:
         return norm(np.asarray(row.limit) - row.target) / norm(row.target)
     return row.error if row.moments is None else row.relative_bias
 
@@ -30,10 +30,6 @@ def bias_norm(row: Assessment) -> float:
     if row.bias is None:
         return norm(row.mean - row.target)
     return norm(row.bias) if row.verdict == "biased" else 0.0
-
-
-def judged_by_limit(row: Assessment) -> bool:
-    return row.limit is not None and row.sampled_verdict != "biased"
 
 
 def undersampled(row: Assessment) -> bool:

@@ -23,11 +23,10 @@ from tabpg.models.mdp import MDP
 from tabpg.report.assessments import (
     bias_share,
     has_yardstick,
-    judged_by_limit,
     total_variance,
     undersampled,
 )
-from tabpg.report.wording import amount, listed, target_word
+from tabpg.report.wording import listed, readable, target_word
 from tabpg.studies.assessment import Assessment
 from tabpg.studies.comparison import Comparison
 from tabpg.verbs.estimates import sample
@@ -99,7 +98,7 @@ def _size_of_bias(row: Assessment) -> str:
     share = bias_share(row)
     if share is None:
         return ""
-    if judged_by_limit(row):
+    if row.judged_by_limit:
         return f" (by {percent(share)} in the limit)"
     return f" (by {percent(share)}, sampled)" if row.moments is None else f" (by {percent(share)})"
 
@@ -129,7 +128,7 @@ def _by_cost(rows: Sequence[Assessment], compared: int) -> Iterator[str]:
         if not usable:
             yield f"{sentence}about {_steps(able[0], 'environment step')}."
         elif (share := _cost(able[0]) / _cost(usable[0])) < 1 - TIE:
-            yield f"{sentence}{_steps(able[0])}, or {amount(1 / share)} times fewer."
+            yield f"{sentence}{_steps(able[0])}, or {readable(1 / share)} times fewer."
         else:
             yield f"{sentence}{_steps(able[0])}, which is no better."
 
@@ -154,7 +153,7 @@ def _by_variance(rows: Sequence[Assessment]) -> Iterator[str]:
         best = min(fair, key=total_variance)
         sentence += (
             f" Of the estimators that show no bias, {best.name} has the least variance, "
-            f"{amount(total_variance(best))}."
+            f"{readable(total_variance(best))}."
         )
     yield sentence
 
@@ -165,7 +164,7 @@ def _cost(row: Assessment) -> float:
 
 def _steps(row: Assessment, unit: str = "step") -> str:
     count = math.ceil(row.steps_needed)
-    return f"1 {unit}" if count == 1 else f"{amount(count)} {unit}s"
+    return f"1 {unit}" if count == 1 else f"{readable(count)} {unit}s"
 
 
 def _need(estimator: Estimator) -> str:
@@ -205,8 +204,8 @@ class Baselines:
         best = self.variances["optimal"]
         return (
             f"The best baseline per state {_change(best, plain)} of {self.name}, from "
-            f"{amount(plain)} to {amount(best)}. The state's value as a baseline gives "
-            f"{amount(value)}."
+            f"{readable(plain)} to {readable(best)}. The state's value as a baseline gives "
+            f"{readable(value)}."
         )
 
     def summary(self) -> Summary:

@@ -7,7 +7,7 @@ from tabpg.display import rounded
 _SCALES = ((1e12, "trillion"), (1e9, "billion"), (1e6, "million"))
 
 
-def amount(value: float) -> str:
+def readable(value: float) -> str:
     """Three digits, in the form that is quickest to read: 0.0452, 587,000 or 4.78 billion."""
     value = rounded(value) or 0.0
     if not 1e3 <= value < 1e15:

@@ -11,7 +11,7 @@ from tabpg.arrays import Floats, frozen
 from tabpg.display import Plottable, Summary
 from tabpg.errors import TabpgError, TooLargeError
 from tabpg.estimators.base import NotExactError
-from tabpg.estimators.options import NEGLIGIBLE_DISCOUNT
+from tabpg.estimators.options import NEGLIGIBLE_DISCOUNT, truncation_of
 from tabpg.estimators.regression import Natural
 from tabpg.exact_moments import figures
 from tabpg.exact_moments.result import Moments
@@ -20,7 +20,7 @@ from tabpg.lazy import cached_property
 from tabpg.models.mdp import MDP
 from tabpg.sampling.estimates import Sample
 from tabpg.sampling.significance import BiasTest, bias_test, largest_event
-from tabpg.verbs.limits import exact_limit
+from tabpg.verbs.large_batch import exact_limit
 from tabpg.verbs.routing import exact_moments
 
 # An exact variance that would take more seconds than this is left to `moments`.
@@ -141,10 +141,15 @@ class Assessment(Plottable):
         """
         if self.moments is not None:
             return self.moments.verdict
-        if self.limit is None or self.sampled_verdict == "biased":
+        if self.limit is None or not self.judged_by_limit:
             return self.sampled_verdict
         verdict = self.yardstick.verdict(self.limit, self._fit_error)
         return "consistent" if verdict == "unbiased" else verdict
+
+    @property
+    def judged_by_limit(self) -> bool:
+        """Whether the verdict is that on the exact `limit`, as the sample shows no bias."""
+        return self.limit is not None and self.sampled_verdict != "biased"
 
     @property
     def hidden_by_rounding(self) -> bool:
@@ -178,8 +183,7 @@ class Assessment(Plottable):
             return self.moments.episodes_needed()
         if self.hidden_by_rounding or self.missed_events:
             return math.nan
-        unseen = self.limit is not None and self.sampled_verdict != "biased"
-        centre = self.limit if unseen else self.exact_mean
+        centre = self.limit if self.judged_by_limit else self.exact_mean
         bias = (self.mean if centre is None else centre) - self.target
         target = self.target * self.yardstick.is_clear
         return figures.episodes_needed(target, bias * (self.verdict == "biased"), self.variance)
@@ -236,7 +240,7 @@ class Assessment(Plottable):
 def _require_quick_mean(sample: Sample) -> None:
     mdp = sample.mdp
     if isinstance(mdp, MDP):
-        steps = min(filter(None, (mdp.horizon, sample.estimator.option("max_steps"))), default=1)
+        steps = truncation_of(mdp.horizon, sample.estimator.option("max_steps")) or 1
         if steps > 1 and steps * len(mdp.pairs) > MOST_EXACT_STEPS:
             raise TooLargeError("The exact mean is left to moments().")
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tabpg.arrays import Floats, flag, whole
 from tabpg.display import Plottable, Summary, percent, rounded
@@ -133,7 +133,9 @@ class Comparison(Plottable):
             "exact bias",
             "sample error",
             "exact variance",
-            *("sample variance", "n for 10%", "steps for 10%"),
+            "sample variance",
+            "n for 10%",
+            "steps for 10%",
         )
         rows = [
             (
@@ -171,7 +173,7 @@ def _count(count: float) -> float | None:
 
 
 def _sampled_note(row: Assessment) -> str:
-    if row.limit is not None and row.sampled_verdict != "biased":
+    if row.judged_by_limit:
         return f"{row.name}: the verdict is that on its exact limit with a large batch."
     if row.verdict == "biased" or row.detectable_bias is None:
         return f"{row.name}: the verdict comes from the sample."
@@ -211,7 +213,8 @@ def compare(
     ['unbiased', 'biased']
     """
     n, exact = None if n is None else whole(n, "n", least=2), flag(exact, "exact")
-    seed_key(seed), thread_count(threads)  # Refuse bad values before any long work.
+    seed_key(seed)  # Bad values are refused before any long work.
+    thread_count(threads)
     report = progress or (lambda label, share: None)
     problem = problem_for(mdp, policy)
     declared = _labelled(_defaults(problem) if estimators is None else estimators)
@@ -220,29 +223,38 @@ def compare(
     report("solving", 0.0)
     _ = problem.truth
     # Jobs are made twice, as together they could hold many copies of a large model.
-    sizes: list[tuple[str, Estimator, float, float]] = []
+    planned: list[_Planned] = []
     skipped = {}
     for label, estimator in declared:
         try:
             job = job_for(problem, estimator)
         except (EstimatorError, NeverEndsError, PolicyError, TooLargeError) as reason:
-            if estimators is not None or (not sizes and estimator is declared[-1][1]):
+            if estimators is not None or (not planned and estimator is declared[-1][1]):
                 raise
             skipped[estimator.spec] = str(reason)
             continue
         steps = max(job.exact_steps() if job.exact_steps else job.steps, 1.0)
-        sizes.append(
-            (label, estimator, steps, job.cost / max(job.steps, 1.0) + ESTIMATE_COST / steps)
-        )
-    steps_each = BUDGET / sum(step_cost for *_, step_cost in sizes)
+        step_cost = job.cost / max(job.steps, 1.0) + ESTIMATE_COST / steps
+        planned.append(_Planned(label, estimator, steps, step_cost))
+    steps_each = BUDGET / sum(each.step_cost for each in planned)
+
     rows: list[Assessment] = []
-    for label, estimator, steps, _ in sizes:
+    for label, estimator, steps, _ in planned:
         count = n or max(int(rounded(steps_each / steps, 2) or 0), LEAST_N)
-        meter = _Meter(report, label, len(rows) / len(sizes), 1 / len(sizes) / count)
+        meter = _Meter(report, label, len(rows) / len(planned), 1 / len(planned) / count)
         run = Sampler(problem, estimator)
         sample = run.sample(count, seed, threads, progress=meter)
         rows.append(assess(sample, exact, label, steps if run.job.exact_steps else None))
     return Comparison(problem, tuple(rows), skipped, seed)
+
+
+class _Planned(NamedTuple):
+    """An estimator to sample: the steps in one estimate, and the work that each step takes."""
+
+    label: str
+    estimator: Estimator
+    steps: float
+    step_cost: float
 
 
 def _labelled(estimators: Any) -> list[tuple[str, Estimator]]:

@@ -48,8 +48,7 @@ class Learner(Estimator):
     max_steps: int | None = None
 
     def __post_init__(self) -> None:
-        checked = GAE(self.lam, discount_states=self.discount_states, max_steps=self.max_steps)
-        self._store(lam=checked.lam, max_steps=checked.max_steps)
+        self._check_shared("lam", "discount_states", "max_steps")
         self._store(critic_rate=fraction(self.critic_rate, "critic_rate", EstimatorError))
 
 

@@ -60,7 +60,7 @@ def test_the_users_text_stays_text():
     [
         ({"expect": "gea"}, "Did you mean 'gae'"),
         ({"expect": "ppo"}, "describes a loss"),
-        ({"layout": "ragged"}, "no layout"),
+        ({"layout": "ragged"}, "layout is 'ragged'"),
         ({"allow": ["token_men"]}, "Did you mean 'token-mean'"),
         ({"group": 1}, "at least 2"),
         ({"group": 10**6}, "up to 4,096"),

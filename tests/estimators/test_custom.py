@@ -205,7 +205,7 @@ class TestFaults:
     ("options", "words"),
     [
         ({"layout": "paded"}, "Did you mean 'padded'"),
-        ({"backend": "tensorflow"}, "no backend"),
+        ({"backend": "tensorflow"}, "backend is 'tensorflow'"),
         ({"group": 3, "batch": 8}, "multiple of the group"),
         ({"layout": "episode", "group": 2}, "one episode"),
         ({"batch": 0}, "at least 1"),

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogFormatter
 
-from tabpg.arrays import Floats, whole
+from tabpg.arrays import Floats, one_of, whole
 from tabpg.errors import TabpgError
 from tabpg.estimators.problem import Problem
 from tabpg.exact.solution import largest
@@ -16,7 +16,6 @@ from tabpg.exact_moments.figures import norm
 from tabpg.exact_moments.result import Moments
 from tabpg.report import style
 from tabpg.report.assessments import Rows, bias_norm, has_yardstick, total_variance, undersampled
-from tabpg.report.plots.options import one_of
 from tabpg.report.plots.resampling import Resampler
 from tabpg.report.series import Colours, Pen, pens
 from tabpg.report.wording import target_word

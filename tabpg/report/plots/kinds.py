@@ -5,6 +5,7 @@ from functools import partial, wraps
 
 from matplotlib.axes import Axes
 
+from tabpg.arrays import one_of
 from tabpg.errors import TabpgError
 from tabpg.exact.landscapes import Landscape
 from tabpg.exact.optimal.optimum import Optimum
@@ -25,7 +26,7 @@ from tabpg.report.plots import (
     tables,
     variances,
 )
-from tabpg.report.plots.options import Plot, draw, one_of
+from tabpg.report.plots.options import Plot, draw
 from tabpg.sampling.estimates import Sample
 from tabpg.studies.assessment import Assessment, assess
 from tabpg.studies.comparison import Comparison

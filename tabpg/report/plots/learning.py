@@ -8,11 +8,11 @@ from matplotlib.collections import LineCollection
 from matplotlib.ticker import PercentFormatter
 from numpy.typing import ArrayLike
 
-from tabpg.arrays import Floats, flag, floats, fraction
+from tabpg.arrays import Floats, flag, floats, fraction, one_of
 from tabpg.errors import TabpgError
 from tabpg.report import style
 from tabpg.report.plots import overlays
-from tabpg.report.plots.options import draw, one_of
+from tabpg.report.plots.options import draw
 from tabpg.report.plots.overlays import Entry, Seeds
 from tabpg.report.series import Colours
 from tabpg.training.result import Training

@@ -1,11 +1,11 @@
 """What all plots share: checking their options, and finding axes to draw on."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 
 from matplotlib.axes import Axes
 
-from tabpg.arrays import flag
+from tabpg.arrays import flag, one_of
 from tabpg.errors import TabpgError, suggest
 from tabpg.report import style
 from tabpg.report.plots import overlays
@@ -53,9 +53,3 @@ def _keep_preferences(ax: Axes, options: Mapping[str, object]) -> None:
         preferred.legend = (
             where if isinstance(where, bool) else one_of(where, "legend", style.PLACES)
         )
-
-
-def one_of(value: object, what: str, known: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in known:
-        raise TabpgError(f"{what} is {value!r}. {suggest(str(value), known)}")
-    return value

@@ -12,7 +12,7 @@ from tabpg.report import style
 from tabpg.report.assessments import Rows, bias_share, has_yardstick, total_variance, undersampled
 from tabpg.report.plots.resampling import Resampler
 from tabpg.report.series import Colours, pens
-from tabpg.report.wording import amount, target_word
+from tabpg.report.wording import readable, target_word
 from tabpg.studies.assessment import Assessment
 
 REPEATS = 100
@@ -117,7 +117,7 @@ def cost(ax: Axes, rows: Rows, colours: Colours = None) -> None:
         if value == math.inf:
             text = "never" if relative else "infinite"
         else:
-            text = "unknown" if math.isnan(value) else amount(value)
+            text = "unknown" if math.isnan(value) else readable(value)
         place = (value if drawn else left, index)
         if flaw := _caveat(row):
             style.remark(

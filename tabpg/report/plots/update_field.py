@@ -18,8 +18,8 @@ from tabpg.estimators.problem import Problem
 from tabpg.estimators.specs import as_estimator
 from tabpg.report import style
 from tabpg.report.plots.resampling import Resampler
-from tabpg.report.wording import amount
-from tabpg.verbs.estimates import moments
+from tabpg.report.wording import readable
+from tabpg.verbs.routing import exact_moments
 
 # Moments are found at every arrow, so exact ones must be small and quick.
 MOST_EXACT_PARAMETERS, EXACT_SECONDS = 200, 0.2
@@ -62,7 +62,7 @@ class StepMoments(NamedTuple):
 def update_at(problem: Problem, estimator: Estimator, pair: list[int], seed: int) -> StepMoments:
     mean = None
     with suppress(NotExactError, TooLargeError):
-        exact = moments(problem.mdp, problem.policy.source, estimator)
+        exact = exact_moments(problem, estimator)
         mean = exact.mean.ravel()[pair]
         if problem.policy.size <= MOST_EXACT_PARAMETERS and exact.variance_cost <= EXACT_SECONDS:
             covariance = exact.covariance[np.ix_(pair, pair)]
@@ -108,7 +108,7 @@ def draw_updates(
         ax.add_artist(Ellipse(tuple(centre), width, height, angle=angle, zorder=3, **look))
     _arrows(ax, places, tips, colour, 0.009)
     _arrows(ax, places, gradients * scales[:, None], style.INK, 0.0035)
-    mean, noise = f"mean of {arrows.name}", f"1 standard deviation in a batch of {amount(batch)}"
+    mean, noise = f"mean of {arrows.name}", f"1 standard deviation in a batch of {readable(batch)}"
     if not all(update.exact_mean for update in updates):
         mean += " (sampled)"
     if not all(update.exact_covariance for update in updates):

@@ -16,7 +16,7 @@ from tabpg.exact_moments.sources import Sources
 from tabpg.report import style
 from tabpg.report.assessments import Rows, bias_norm, has_yardstick, total_variance, undersampled
 from tabpg.report.series import Colours, pens
-from tabpg.report.wording import amount, target_word
+from tabpg.report.wording import readable, target_word
 from tabpg.studies.assessment import Assessment
 from tabpg.studies.tuning import BestLambda
 
@@ -132,7 +132,7 @@ def _stack(ax: Axes, names: Sequence[str], splits: Sequence[Sources | None]) -> 
             continue
         for look, end, share in zip(looks, parts.cumsum() / total, parts / total, strict=True):
             ax.barh(index, share, 0.62, end - share, **look)
-        style.remark(ax, amount(total), (1, index), xytext=(5, 0))
+        style.remark(ax, readable(total), (1, index), xytext=(5, 0))
     style.name_rows(ax, names)
     ax.set_xlim(0, 1)
     ax.xaxis.set_major_formatter(PercentFormatter(1))

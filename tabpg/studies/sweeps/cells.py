@@ -15,7 +15,7 @@ import numpy as np
 import scipy
 
 import tabpg
-from tabpg.arrays import whole
+from tabpg.arrays import one_of, whole
 from tabpg.display import builtin
 from tabpg.errors import TabpgError, TooLargeError, suggest
 from tabpg.estimators.specs import EstimatorLike, alternatives, as_estimator
@@ -155,9 +155,7 @@ def _train(mdp: MDP | LQ, **options: Any) -> tuple[list[Record], Sequence[str]]:
 
 def setting_names(job: str) -> list[str]:
     """The keywords that a grid can vary."""
-    if job not in JOBS:
-        raise TabpgError(f"job is {job!r}. {suggest(str(job), JOBS)}")
-    own = inspect.signature(getattr(tabpg, job)).parameters
+    own = inspect.signature(getattr(tabpg, one_of(job, "job", JOBS))).parameters
     return [*MODEL_SETTINGS, *(name for name in own if name not in _NOT_SETTINGS)]
 
 

@@ -17,8 +17,8 @@ from threadpoolctl import threadpool_limits
 
 import tabpg
 from tabpg.errors import TabpgError
-from tabpg.sampling.job import thread_count
 from tabpg.studies.sweeps.cells import Cell, CellResult
+from tabpg.threads import thread_count
 
 _IN_FLIGHT = 512
 
