@@ -12,6 +12,8 @@ from importlib import import_module
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+from tabpg.limits import require_memory
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
@@ -251,6 +253,8 @@ def builtin(value: object) -> Any:
         return {builtin(key): builtin(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [builtin(item) for item in value]
+    # A float in a list takes four times the bytes that it does in an array.
+    require_memory(4 * getattr(value, "nbytes", 0), "This result as lists", "Use its arrays.")
     return value.tolist() if hasattr(value, "tolist") else value
 
 

@@ -20,6 +20,7 @@ for work in (
     lambda: tabpg.moments(tabpg.garnet(100, horizon=10_000), None, "reinforce").variance,
     lambda: tabpg.garnet(2_000_000),
     lambda: tabpg.grid(2000),
+    lambda: tabpg.compare(tabpg.garnet(500, horizon=100_000)),
     lambda: tabpg.landscape(small, None, np.broadcast_to(0.0, (10**8, 3, 4))),
     lambda: tabpg.sample(tabpg.garnet(2, actions=1000, horizon=40_000), None, "all-actions", n=2),
     lambda: tabpg.sample(tabpg.garnet(2, actions=5000), tabpg.Direct(even), "spsa", n=2),
@@ -36,7 +37,7 @@ for work in (
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a cap on the address space")
 def test_a_cap_on_memory_gives_refusals_and_no_memory_error():
     printed = subprocess.check_output([sys.executable, "-c", CAPPED], text=True, timeout=120)
-    assert printed.count("of memory is free") == 11
+    assert printed.count("of memory is free") == 12
 
 
 def test_a_failed_allocation_is_a_refusal_that_compare_can_go_on_from(monkeypatch):

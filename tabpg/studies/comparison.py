@@ -16,7 +16,7 @@ from tabpg.estimators.specs import EstimatorLike, alternatives, as_estimator
 from tabpg.exact_moments import figures
 from tabpg.files import write_csv
 from tabpg.formats.loading import ModelLike
-from tabpg.limits import within_memory
+from tabpg.limits import require_memory, within_memory
 from tabpg.lq.policies import Deterministic
 from tabpg.models.mdp import MDP
 from tabpg.sampling.job import ESTIMATE_COST
@@ -220,6 +220,10 @@ def compare(
     declared = _labelled(_defaults(problem) if estimators is None else estimators)
     if not declared:
         raise EstimatorError("The list of estimators is empty. Name one, or pass None for a set.")
+    if isinstance(problem.mdp, MDP) and problem.mdp.horizon:
+        # V at every step is held throughout, and critics and verdicts work on copies of it.
+        size = 4 * 8 * problem.mdp.horizon * problem.mdp.n_states
+        require_memory(size, "A comparison", "Shorten or lift the horizon, or use sample().")
     report("solving", 0.0)
     _ = problem.truth
     # Jobs are made twice, as together they could hold many copies of a large model.
