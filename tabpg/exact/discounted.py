@@ -46,9 +46,13 @@ class Discounted(Evaluation):
         work = small.dense_work(*self.pi.shape[1:])
         self.dJ_dpi = np.empty(self.pi.shape)
         model = tables(self.mdp)
-        self.J, closed = small.discounted(model, self.pi, self.rewards, work, self.dJ_dpi)
+        self.J, closed, length = small.discounted(model, self.pi, self.rewards, work, self.dJ_dpi)
         self.V, self.rho = work.vectors[0], work.vectors[1]
-        return not closed and not math.isnan(self.J)
+        if closed or math.isnan(self.J):
+            return False
+        if length > LONG_EPISODE:
+            return small.refine(model, self.pi, self.rewards, work, self.dJ_dpi)
+        return True
 
     @cached_property
     def _chain(self) -> Chain:

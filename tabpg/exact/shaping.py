@@ -25,11 +25,11 @@ def shape_on_threads(model: Tables, V: Floats, rewards: Floats, out: Floats) -> 
     """`shape`, on as many threads as pay."""
     most = len(model.transitions.data) // ENTRIES_PER_THREAD
     if most < 2:
-        _shape_states(model, V, rewards, out, 0, len(V))
+        shape_states(model, V, rewards, out, 0, len(V))
         return
 
     def some(span: tuple[int, int], _: Event) -> None:
-        _shape_states(model, V, rewards, out, *span)
+        shape_states(model, V, rewards, out, *span)
 
     threads = min(thread_count(), most)
     list(map_in_order(some, even_spans(len(V), threads), threads))
@@ -38,11 +38,11 @@ def shape_on_threads(model: Tables, V: Floats, rewards: Floats, out: Floats) -> 
 @inner_kernel()
 def shape(model: Tables, V: Floats, rewards: Floats, out: Floats) -> None:
     """out = rewards + γPV − V, for (1, S, A) tables that may be the same one."""
-    _shape_states(model, V, rewards, out, ZERO, len(V))
+    shape_states(model, V, rewards, out, ZERO, len(V))
 
 
 @kernel(_nrt=False)
-def _shape_states(
+def shape_states(
     model: Tables, V: Floats, rewards: Floats, out: Floats, begin: int, end: int
 ) -> None:
     P = model.transitions

@@ -10,8 +10,8 @@ import numpy as np
 
 from tabpg.arrays import Flags, Floats, aligned
 from tabpg.exact.one_step import Tables
-from tabpg.exact.shaping import LONG_EPISODE, is_blurred, shape
-from tabpg.jit import NO, YES, inner_kernel, kernel
+from tabpg.exact.shaping import LONG_EPISODE, is_blurred, shape, shape_states
+from tabpg.jit import NO, YES, ZERO, inner_kernel, kernel
 from tabpg.linalg.csr import row_product
 from tabpg.linalg.gth_dense import factor, substitute
 from tabpg.vectors import add_multiple, on_stack
@@ -72,10 +72,17 @@ def each_discounted(
     model: Tables, pi: Floats, rewards: Floats, work: DenseWork, found: Results
 ) -> None:
     """`discounted`, for each row whose J is still nan."""
+    rho = work.vectors[1]
     for row in range(len(pi)):
         if np.isnan(found.J[row]):
-            paid = rewards[row % len(rewards)]
-            J, closed = discounted(model, pi[row], paid, work, found.dJ_dpi[row])
+            paid, dJ_dpi = rewards[row % len(rewards)], found.dJ_dpi[row]
+            J, closed, length = discounted(model, pi[row], paid, work, dJ_dpi)
+            if len(dJ_dpi) and length > LONG_EPISODE:
+                J = J if refine(model, pi[row], paid, work, dJ_dpi) else np.nan
+            if closed:
+                for s in range(len(rho)):
+                    if rho[s] > 0 and (work.pinned[s] or _has_untaken(model, pi[row], s)):
+                        J = np.nan
             # A closed class that is never reached leaves J as it is, but not V.
             found.J[row] = np.nan if closed and found.V.shape[1] else J
             keep_values(work.vectors, found.V[row])
@@ -181,14 +188,17 @@ def _reshape(model: Tables, pi: Floats, factors: Floats, spare: Floats, table: F
 @kernel(_nrt=False)
 def discounted(
     model: Tables, pi: Floats, rewards: Floats, work: DenseWork, dJ_dpi: Floats
-) -> tuple[float, int]:
-    """J, or nan, and the number of closed classes. Leaves V and rho in `work.vectors[:2]`."""
+) -> tuple[float, int, float]:
+    """J, or nan, the number of closed classes, and Σ rho. Leaves V and rho in `work.vectors[:2]`.
+
+    Closed classes and long episodes are left to the caller, so that a first solve compiles quickly.
+    """
     matrix, vectors, pinned, _ = work
-    V, rho, leak, mean, rest = vectors[0], vectors[1], vectors[2], vectors[3], vectors[4]
-    _induce(model, pi, rewards, matrix, leak, mean)
+    V, rho, leak = vectors[0], vectors[1], vectors[2]
+    _induce(model, pi, rewards, matrix, leak, V)
     for s in range(len(V)):
-        V[s], rho[s], rest[s] = mean[s], model.start[s], leak[s]
-    closed = factor(matrix, rest, pinned)
+        rho[s] = model.start[s]
+    closed = factor(matrix, leak, pinned)
     substitute(matrix, V, NO)
     if closed or len(dJ_dpi):
         substitute(matrix, rho, YES)
@@ -196,19 +206,25 @@ def discounted(
     for s in range(len(V)):
         J += model.start[s] * V[s]
         length += rho[s]
-        if closed and rho[s] > 0 and (pinned[s] or _has_untaken(model, pi, s)):
-            J = np.nan
     if len(dJ_dpi):
-        shape(model, V, rewards, dJ_dpi)
-        if length > LONG_EPISODE:
-            _reshape(model, pi, matrix, rest, dJ_dpi)
+        shape_states(model, V, rewards, dJ_dpi, ZERO, len(V))
         for s in range(len(V)):
-            rest[s] = rho[s] * abs(V[s])
             for a in range(pi.shape[2]):
                 dJ_dpi[0, s, a] *= rho[s]
-        if length > LONG_EPISODE and is_blurred(pi, rewards, dJ_dpi, rho, rest):
-            J = np.nan
-    return J if abs(J) + length < np.inf else np.nan, closed
+    return J if abs(J) + length < np.inf else np.nan, closed, length
+
+
+@kernel(_nrt=False)
+def refine(model: Tables, pi: Floats, rewards: Floats, work: DenseWork, dJ_dpi: Floats) -> bool:
+    """After `discounted`, find `dJ_dpi` again to twice the digits. Says whether those suffice."""
+    V, rho, spare = work.vectors[0], work.vectors[1], work.vectors[2]
+    shape(model, V, rewards, dJ_dpi)
+    _reshape(model, pi, work.matrix, spare, dJ_dpi)
+    for s in range(len(V)):
+        spare[s] = rho[s] * abs(V[s])
+        for a in range(pi.shape[2]):
+            dJ_dpi[0, s, a] *= rho[s]
+    return not is_blurred(pi, rewards, dJ_dpi, rho, spare)
 
 
 @inner_kernel()
