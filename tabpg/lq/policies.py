@@ -9,6 +9,7 @@ import numpy as np
 
 from tabpg.arrays import Floats, floats, frozen
 from tabpg.errors import PolicyError
+from tabpg.lazy import cached_property
 from tabpg.models.lq import LQ, MAX_ENTRY, matrix_text, spectral_radius
 
 DEFAULT_STD = 1.0
@@ -105,7 +106,7 @@ class BoundLinear:
     time_steps: int
     notes: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def theta(self) -> Floats:
         return self.source.theta
 

@@ -2,14 +2,13 @@
 
 import copy
 import dataclasses
-import math
 from typing import ClassVar, Self
 
 import numpy as np
 import scipy.sparse as sp
 from numpy.typing import ArrayLike
 
-from tabpg.arrays import Floats, floats, frozen
+from tabpg.arrays import Floats, all_finite, floats, frozen
 from tabpg.errors import PolicyError
 from tabpg.limits import require_room
 from tabpg.models.mdp import MDP
@@ -172,7 +171,7 @@ class Policy:
             return verified(self.with_theta(self.theta), mdp)
         self.require_fit(mdp)
         pi = self.action_probabilities(mdp, self.theta[None])[0]
-        if math.isnan(pi.sum()):
+        if not all_finite(pi):
             raise PolicyError("The logits overflow. Scale down theta or the features.")
         return BoundPolicy(mdp, self, frozen(pi))
 

@@ -1,12 +1,11 @@
 """The policies of many runs on a tabular model."""
 
 import dataclasses
-import math
 from typing import Self
 
 import numpy as np
 
-from tabpg.arrays import Floats
+from tabpg.arrays import Floats, all_finite
 from tabpg.errors import TooLargeError
 from tabpg.exact.stacked import StackedEvaluation, evaluate_stack
 from tabpg.lazy import cached_property
@@ -44,7 +43,7 @@ class TabularIterates(Iterates):
         return self.start.source.constrain(self.mdp, shaped, self.floor).reshape(thetas.shape)
 
     def invalid(self) -> list[int]:
-        if math.isfinite(self.thetas.sum() + self.stack.probabilities.sum()):
+        if all_finite(self.thetas) and all_finite(self.stack.probabilities):
             return []
         return np.flatnonzero(~(self.stack.valid & np.isfinite(self.thetas).all(axis=1))).tolist()
 
@@ -100,7 +99,7 @@ class TabularIterates(Iterates):
     @cached_property
     def values(self) -> Floats:
         V = self._evaluated(values=True).V.reshape(len(self.thetas), -1, self.mdp.n_states)
-        return V if math.isfinite(V.sum()) else np.where(np.isfinite(V), V, 0.0)
+        return V if all_finite(V) else np.where(np.isfinite(V), V, 0.0)
 
     def values_on(self, mdp: MDP) -> Floats:
         """(runs, S): V under another objective."""
