@@ -42,7 +42,7 @@ class KernelCache(NullCache):
         context.refresh()
         try:
             stored = self._path(signature, context.codegen()).read_bytes()
-        except (OSError, RuntimeError):  # The second means that no folder is writable.
+        except OSError:
             return None
         checksum, payload = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
         if checksum != hashlib.sha256(payload).digest():
@@ -53,7 +53,7 @@ class KernelCache(NullCache):
         if compiled.library.has_dynamic_globals:  # It holds addresses of this process.
             return
         payload = dumps(compiled._reduce())
-        with suppress(OSError, RuntimeError, TabpgError):
+        with suppress(OSError, TabpgError):
             path = self._path(signature, compiled.codegen)
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(path) as file:
@@ -61,17 +61,22 @@ class KernelCache(NullCache):
 
     def _path(self, signature: Any, codegen: Any) -> Path:
         function = self.kernel.py_func
-        if numba.config.CACHE_DIR:
-            folder = Path(numba.config.CACHE_DIR, "tabpg")
-        else:
-            folder = Path(FunctionCache(function).cache_path)
         made_from = [
             _toolchain(),
             codegen.magic_tuple(),
             _kernel_digest(self.kernel),
             [_type_text(argument) for argument in getattr(signature, "args", signature)],
         ]
-        return folder / f"{function.__name__}-{_digest(made_from)}.kernel"
+        return _folder(function) / f"{function.__name__}-{_digest(made_from)}.kernel"
+
+
+def _folder(function: FunctionType) -> Path:
+    if numba.config.CACHE_DIR:
+        return Path(numba.config.CACHE_DIR, "tabpg")
+    try:
+        return Path(FunctionCache(function).cache_path)
+    except RuntimeError as cause:
+        raise OSError("No folder for compiled kernels is writable.") from cause
 
 
 def _digest(parts: object) -> str:

@@ -1,11 +1,11 @@
-"""The one way in which work is shared among threads."""
+"""Sharing work among threads: a stream of items, or many passes over the same rows."""
 
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from threading import Event
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from tabpg.arrays import whole
 
@@ -22,9 +22,30 @@ def thread_count(threads: int | None = None) -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def even_spans(size: int, count: int) -> list[tuple[int, int]]:
-    """0 … size − 1, cut into `count` runs of nearly equal length."""
-    return [(size * part // count, size * (part + 1) // count) for part in range(count)]
+class Team:
+    """Threads that each take a span of `size` rows, and stay until the `with` block ends.
+
+    Starting threads anew would take as long as a pass over some 100,000 entries.
+    """
+
+    def __init__(self, size: int, threads: int) -> None:
+        threads = max(threads, 1)
+        self.spans = [(size * i // threads, size * (i + 1) // threads) for i in range(threads)]
+        self._pool = ThreadPoolExecutor(threads - 1) if threads > 1 else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._pool:
+            self._pool.shutdown()
+
+    def run(self, function: Callable[..., Result], *arguments: object) -> list[Result]:
+        """`function(*arguments, begin, end)` for each span. The caller's thread takes the first."""
+        if not self._pool:
+            return [function(*arguments, *self.spans[0])]
+        others = [self._pool.submit(function, *arguments, *span) for span in self.spans[1:]]
+        return [function(*arguments, *self.spans[0]), *(other.result() for other in others)]
 
 
 def map_in_order(

@@ -4,15 +4,13 @@ R + γPV − V is formed from differences of V. What is left of its mean is the 
 solving for that and shaping once more gives the differences to twice a float's digits.
 """
 
-from threading import Event
-
 import numpy as np
 
 from tabpg.arrays import Floats
 from tabpg.exact.one_step import Tables
 from tabpg.jit import ZERO, inner_kernel, kernel
 from tabpg.linalg.solve import ENTRIES_PER_THREAD
-from tabpg.threads import even_spans, map_in_order, thread_count
+from tabpg.threads import Team, thread_count
 
 # Over more steps than this, V dwarfs its own differences, and the second round is needed.
 LONG_EPISODE = 1e4
@@ -23,16 +21,9 @@ TWICE_THE_DIGITS = 4e-31
 
 def shape_on_threads(model: Tables, V: Floats, rewards: Floats, out: Floats) -> None:
     """`shape`, on as many threads as pay."""
-    most = len(model.transitions.data) // ENTRIES_PER_THREAD
-    if most < 2:
-        shape_states(model, V, rewards, out, 0, len(V))
-        return
-
-    def some(span: tuple[int, int], _: Event) -> None:
-        shape_states(model, V, rewards, out, *span)
-
-    threads = min(thread_count(), most)
-    list(map_in_order(some, even_spans(len(V), threads), threads))
+    threads = min(thread_count(), len(model.transitions.data) // ENTRIES_PER_THREAD)
+    with Team(len(V), threads) as team:
+        team.run(shape_states, model, V, rewards, out)
 
 
 @inner_kernel()

@@ -5,10 +5,6 @@ with random links each term soon is a fixed multiple λ of the last, and the res
 then that term over 1 − λ. The error is bounded from the true residual, as in `bicgstab`.
 """
 
-from collections.abc import Callable
-from threading import Event
-from typing import TypeVar
-
 import numpy as np
 import scipy.sparse as sp
 from numpy import uint64
@@ -17,29 +13,26 @@ from tabpg.arrays import Floats
 from tabpg.jit import kernel
 from tabpg.linalg.bicgstab import ACCEPTED, AIM, EPSILON
 from tabpg.linalg.csr import CSR, from_scipy, row_product
-from tabpg.threads import even_spans, map_in_order
+from tabpg.threads import Team
 
 # A start in one state takes some sweeps to spread. After those, if five sweeps don't shrink the
 # residual to this share of itself, the chain is left to the preconditioner.
 SPREADING_SWEEPS, SLOW = 16, 0.05
 MOST_SWEEPS = 80
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
 
 class Series:
     """Solves with I − discount·matrix, whose inverse has no row sum above `longest_time`."""
 
     def __init__(
-        self, matrix: sp.csr_array, discount: float, longest_time: float, threads: int
+        self, matrix: sp.csr_array, discount: float, longest_time: float, team: Team
     ) -> None:
         self._matrix, self._discount, self._longest_time = matrix, discount, longest_time
-        self._spans = even_spans(matrix.shape[0], threads)
+        self._team = team
 
     def solve(self, right: Floats, transposed: bool) -> tuple[Floats, float] | None:
         """The solution and a bound on its error, or None if the chain mixes too slowly."""
-        blocks = self._each(lambda span: self._block(span, transposed), self._spans)
+        blocks = dict(self._team.run(self._block, transposed))
         scale = float(abs(right).max()) or 1.0
         right = right / scale
         total, term, later = np.zeros(len(right)), right.copy(), np.empty(len(right))
@@ -62,37 +55,24 @@ class Series:
         self._sweep(blocks, x, 0.0, total, later)
         order = 1 if transposed else np.inf
         residual, length = np.linalg.norm(right + later - x, order), np.linalg.norm(x, order)
-        widest = max(int(np.diff(rows.indptr).max()) for _, rows in blocks)
+        widest = max(int(np.diff(rows.indptr).max()) for rows in blocks.values())
         error = float(self._longest_time * (residual + (widest + 4) * EPSILON * length))
         return (x * scale, error * scale) if error <= ACCEPTED * length else None
 
-    def _block(self, span: tuple[int, int], transposed: bool) -> tuple[int, CSR]:
+    def _block(self, transposed: bool, begin: int, end: int) -> tuple[int, CSR]:
         """The first row of a thread's share, and its rows of the matrix or of the transpose."""
-        begin, end = span
         if transposed:
             return begin, from_scipy(self._matrix[:, begin:end].T.tocsr())
         rows = from_scipy(self._matrix)
         return begin, rows._replace(indptr=rows.indptr[begin : end + 1])
 
     def _sweep(
-        self,
-        blocks: list[tuple[int, CSR]],
-        term: Floats,
-        ratio: float,
-        total: Floats,
-        later: Floats,
+        self, blocks: dict[int, CSR], term: Floats, ratio: float, total: Floats, later: Floats
     ) -> Floats:
-        def advance(block: tuple[int, CSR]) -> tuple[float, ...]:
-            begin, rows = block
-            return _advance(rows, begin, self._discount, term, ratio, total, later)
+        def advance(begin: int, _: int) -> tuple[float, ...]:
+            return _advance(blocks[begin], begin, self._discount, term, ratio, total, later)
 
-        return np.array(self._each(advance, blocks))
-
-    def _each(self, function: Callable[[Item], Result], items: list[Item]) -> list[Result]:
-        def call(item: Item, _: Event) -> Result:
-            return function(item)
-
-        return list(map_in_order(call, items, len(items)))
+        return np.array(self._team.run(advance))
 
 
 def _norms(sums: Floats, transposed: bool) -> Floats:

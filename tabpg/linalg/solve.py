@@ -12,7 +12,7 @@ from tabpg.linalg.gth_dense import DenseFactors
 from tabpg.linalg.gth_sparse import SparseFactors, eliminate, envelope_work, good_order
 from tabpg.linalg.markov import Chain
 from tabpg.linalg.series import Series
-from tabpg.threads import map_in_order, thread_count
+from tabpg.threads import Team, map_in_order, thread_count
 
 ALWAYS_DENSE, QUICK_DENSE, MOST_DENSE = 128, 1500, 8000
 # Operations allowed to a sparse elimination that is merely better, and to one that is needed.
@@ -20,7 +20,7 @@ OPTIONAL_WORK, NEEDED_WORK = 2e9, 4e10
 # Below this, starting a second thread takes longer than it saves.
 THREADED_ENTRIES = 60_000
 # The series does about twice the work of the preconditioned iteration, which can use two threads
-# and no more. Each of its sweeps starts its threads anew.
+# and no more.
 SERIES_THREADS, ENTRIES_PER_THREAD = 6, 1_000_000
 
 
@@ -133,10 +133,11 @@ class System:
         least_leak = float(self.leak.min())
         if threads < SERIES_THREADS or self._is_mesh or self._anchored or least_leak < 1e-4:
             return None
-        series = Series(self._chain.matrix, self._discount, 1 / least_leak, threads)
-        if (values := series.solve(rewards, False)) and (visits := series.solve(start, True)):
-            self.value_error, self.visit_error = values[1], visits[1]
-            return values[0], visits[0]
+        with Team(self._size, threads) as team:
+            series = Series(self._chain.matrix, self._discount, 1 / least_leak, team)
+            if (values := series.solve(rewards, False)) and (visits := series.solve(start, True)):
+                self.value_error, self.visit_error = values[1], visits[1]
+                return values[0], visits[0]
         return None
 
     def _iterate(

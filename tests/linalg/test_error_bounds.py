@@ -10,6 +10,7 @@ from tabpg.linalg import bicgstab, series, solve
 from tabpg.linalg.csr import from_scipy
 from tabpg.linalg.markov import Chain
 from tabpg.linalg.solve import System
+from tabpg.threads import Team
 
 SIZE = 600
 
@@ -88,7 +89,8 @@ def test_the_series_is_within_its_bound(transposed, aim, monkeypatch):
     matrix = rng.random((SIZE, SIZE)) * (rng.random((SIZE, SIZE)) < 0.03)
     matrix *= rng.uniform(0.97, 1, (SIZE, 1)) / matrix.sum(axis=1, keepdims=True)
     right = np.eye(SIZE)[0] if transposed else 1e9 * rng.normal(size=SIZE)
-    x, bound = series.Series(sp.csr_array(matrix), 0.99, 100.0, 7).solve(right, transposed)
+    with Team(len(right), 7) as team:
+        x, bound = series.Series(sp.csr_array(matrix), 0.99, 100.0, team).solve(right, transposed)
     exact = np.linalg.solve(np.eye(SIZE) - 0.99 * (matrix.T if transposed else matrix), right)
     order = 1 if transposed else np.inf
     assert np.linalg.norm(x - exact, order) <= bound <= 10 * aim * np.linalg.norm(exact, order)
@@ -96,7 +98,8 @@ def test_the_series_is_within_its_bound(transposed, aim, monkeypatch):
 
 def test_the_series_leaves_a_chain_that_mixes_slowly():
     chain, _ = mixing_chain(np.where(np.arange(SIZE) < SIZE // 2, 0.01, 0.05))
-    assert series.Series(chain.matrix, 1.0, 100.0, 2).solve(np.ones(SIZE), False) is None
+    with Team(SIZE, 2) as team:
+        assert series.Series(chain.matrix, 1.0, 100.0, team).solve(np.ones(SIZE), False) is None
 
 
 def test_many_cores_give_the_answer_that_two_do(monkeypatch):

@@ -1,7 +1,5 @@
 """Sweeps of the Bellman optimality operator. A choice is an action per state, or −1 for none."""
 
-from threading import Event
-
 import numpy as np
 
 from tabpg.arrays import Flags, Floats, Integers
@@ -9,7 +7,7 @@ from tabpg.exact.one_step import Tables, tables
 from tabpg.jit import kernel
 from tabpg.linalg.csr import CSR, empty_csr, row_product
 from tabpg.models.mdp import MDP
-from tabpg.threads import even_spans, map_in_order, thread_count
+from tabpg.threads import Team, thread_count
 
 # A gain this small, beside the terms that it comes from, is rounding.
 TIE = 1e-14
@@ -29,6 +27,12 @@ def iterate_values(mdp: MDP, allowed: Flags, gamma: float) -> tuple[Floats, Inte
     γ/(1 − γ) above the new values (after MacQueen). That settles a model that mixes quickly in
     fewer sweeps than one exact evaluation would take.
     """
+    threads = min(thread_count(), mdp.transitions.nnz // OUTCOMES_PER_THREAD)
+    with Team(mdp.n_states, threads) as team:
+        return _iterate(team, mdp, allowed, gamma)
+
+
+def _iterate(team: Team, mdp: MDP, allowed: Flags, gamma: float) -> tuple[Floats, Integers, bool]:
     model, size = tables(mdp)._replace(gamma=gamma), mdp.n_states
     V, swept, choice = np.zeros(size), np.empty(size), np.empty(size, np.int32)
     ending, reach, acting = bool(mdp.stop_probability.any()), gamma / (1 - gamma), ~mdp.ends
@@ -36,7 +40,7 @@ def iterate_values(mdp: MDP, allowed: Flags, gamma: float) -> tuple[Floats, Inte
     rows, rewards = empty_csr(size, mdp.transitions.nnz), np.zeros(size)
     previous = np.full(size, -1, np.int32)
     for _ in range(ROUNDS):
-        low, high = _step(model, allowed, V, swept, choice)
+        low, high = _range_of(team.run(best_step, model, allowed, V, swept, choice))
         if ending:
             low, high = min(low, 0.0), max(high, 0.0)
         V, swept = swept, V
@@ -48,25 +52,29 @@ def iterate_values(mdp: MDP, allowed: Flags, gamma: float) -> tuple[Floats, Inte
         changed = np.count_nonzero(choice != previous) / size
         goal = max((high - low) * changed / 4, allowance / (4 * reach))
         _choose_rows(model, choice, previous, rows, rewards)
-        if not _follow(rows, rewards, goal, V, swept) and changed < SETTLED:
+        if not _follow(team, rows, rewards, goal, V, swept) and changed < SETTLED:
             break
         choice, previous = previous, choice
-    _step(model, allowed, V, swept, choice)
+    team.run(best_step, model, allowed, V, swept, choice)
     return V, choice, False
 
 
-def _step(
-    model: Tables, allowed: Flags, V: Floats, out: Floats, choice: Integers
-) -> tuple[float, float]:
-    """`best_step` for every state, on as many threads as pay."""
-    threads = min(thread_count(), len(model.transitions.data) // OUTCOMES_PER_THREAD)
-    if threads < 2:
-        return best_step(model, allowed, V, out, choice, 0, len(V))
+def _follow(team: Team, rows: CSR, reward: Floats, goal: float, V: Floats, spare: Floats) -> bool:
+    """Sweep V under `rows` until the changes span at most `goal`. False if that is slow."""
+    before = np.inf
+    for sweep in range(0, SWEEPS_PER_ROUND, 2):
+        team.run(_sweep, rows, reward, V, spare)
+        low, high = _range_of(team.run(_sweep, rows, reward, spare, V))
+        if high - low <= goal:
+            return True
+        if sweep >= 24 and high - low > SLOW**2 * before:
+            return False
+        before = high - low
+    return True
 
-    def step(span: tuple[int, int], _: Event) -> tuple[float, float]:
-        return best_step(model, allowed, V, out, choice, *span)
 
-    lows, highs = zip(*map_in_order(step, even_spans(len(V), threads), threads), strict=True)
+def _range_of(parts: list[tuple[float, float]]) -> tuple[float, float]:
+    lows, highs = zip(*parts, strict=True)
     return min(lows), max(highs)
 
 
@@ -123,23 +131,15 @@ def _choose_rows(
 
 
 @kernel(_nrt=False, fastmath={"contract"})
-def _follow(rows: CSR, reward: Floats, goal: float, V: Floats, spare: Floats) -> bool:
-    """Sweep V under `rows` until the changes span at most `goal`. False if that is slow."""
-    size = len(V)
-    before = np.inf
-    for sweep in range(0, SWEEPS_PER_ROUND, 2):
-        low, high = np.inf, -np.inf
-        for s in range(size):
-            spare[s] = reward[s] + row_product(rows, s, V)
-        for s in range(size):
-            V[s] = reward[s] + row_product(rows, s, spare)
-            low, high = min(low, V[s] - spare[s]), max(high, V[s] - spare[s])
-        if high - low <= goal:
-            return True
-        if sweep >= 24 and high - low > SLOW**2 * before:
-            return False
-        before = high - low
-    return True
+def _sweep(
+    rows: CSR, reward: Floats, V: Floats, out: Floats, begin: int, end: int
+) -> tuple[float, float]:
+    """out = reward + rows @ V. Returns the least and greatest of out − V."""
+    low, high = np.inf, -np.inf
+    for s in range(max(begin, 0), end):
+        out[s] = reward[s] + row_product(rows, s, V)
+        low, high = min(low, out[s] - V[s]), max(high, out[s] - V[s])
+    return low, high
 
 
 @kernel(_nrt=False)
