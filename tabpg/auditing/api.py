@@ -1,27 +1,23 @@
 """`tabpg.audit`: run a training program on a probe, and judge the gradient that it computes."""
 
 import inspect
-import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tabpg.auditing.cost import as_estimator, cost
 from tabpg.auditing.judging.fitting import Measured
 from tabpg.auditing.judging.judge import judge
-from tabpg.auditing.judging.report import Report
-from tabpg.auditing.running import SECONDS, Ending, Outcome
+from tabpg.auditing.report import Report
+from tabpg.auditing.running import SECONDS, Ending
+from tabpg.auditing.verdict import Audit, checked_options
 from tabpg.checks.diagnosis.findings import DROPPED_DISCOUNT, Finding
 from tabpg.checks.diagnosis.numbers import figure
 from tabpg.checks.formulas.normalisation import Scope
-from tabpg.checks.verdict import Verdict
-from tabpg.display import Summary
-from tabpg.errors import TabpgError, suggest
-
-if TYPE_CHECKING:
-    from tabpg.estimators.base import Estimator
+from tabpg.checks.options import names_in
+from tabpg.errors import TabpgError
+from tabpg.estimators.base import function_name
 
 _TITLES = {
     "reinforce": "REINFORCE",
@@ -30,29 +26,16 @@ _TITLES = {
     "grpo": "GRPO",
     "dr-grpo": "Dr. GRPO",
 }
-_ADAPTER = re.compile(r" The fault may equally be the adapter.*")  # An audit has none.
+# What `expect` may call each kind of advantage. A return less V(s) is GAE with λ = 1.
+_ADVANTAGES = {
+    "GAE": ("gae",),
+    "the λ-return less V(s)": ("gae",),
+    "the 1-step return less V(s)": ("gae",),
+    "the discounted return less V(s)": ("gae", "returns"),
+    "the discounted return": ("returns",),
+}
 _CONSTANTS = {"gamma": "gamma", "lam": "lambda", "clip": "clip", "clip_high": "upper clip"}
 _CONSTANTS |= {"dual_clip": "dual clip", "kl": "KL", "entropy": "entropy", "value": "value"}
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Audit(Verdict):
-    """A check's verdict, with the constants that were `found` and the program's `estimator`.
-
-    `remarks` say what kept a part of it from being judged. docs/auditing.md describes the rest.
-    """
-
-    found: dict[str, Any] = field(default_factory=dict)
-    estimator: "Estimator | None" = None
-
-    json_keys = (*Verdict.json_keys, "found")  # type: ignore[assignment]
-
-    def summary(self) -> Summary:
-        whole = super().summary()
-        notes = [_ADAPTER.sub("", note) for note in whole.notes if not note.startswith("Target:")]
-        if self.target:
-            notes.insert(0, f"It runs {self.target}.")
-        return replace(whole, notes=notes)
 
 
 def audit(
@@ -89,13 +72,7 @@ def audit(
     """
     if not all(map(find_spec, ("torch", "gymnasium"))):
         raise TabpgError("An audit needs PyTorch and Gymnasium. Run: pip install torch gymnasium")
-    known = [*_TITLES, "gae", "returns"]
-    if expect is not None and expect not in known:
-        raise TabpgError(f"expect is {expect!r}. {suggest(str(expect), known)}")
-    if not (isinstance(seconds, int | float) and 0 < seconds < 1e6):
-        raise TabpgError(f"seconds is {seconds!r}. Give a positive time limit, such as 120.")
-    if not (isinstance(seed, int) and 0 <= seed < 2**32):
-        raise TabpgError(f"seed is {seed!r}. Give a whole number from 0 to 2**32 - 1.")
+    seconds, seed = checked_options(expect, [*_TITLES, "gae", "returns"], seconds, seed)
     from tabpg.auditing.watching.watch import record
 
     named = env.__name__ if isinstance(env, type) else env
@@ -108,14 +85,11 @@ def audit(
         if second[1].ending != Ending.CRASHED or "resumed" not in suspects:
             recording, outcome, faults = second
     report = Report([Finding(name, text) for name, text in faults.items()])
-    name = getattr(train, "__name__", type(train).__name__)
-    if outcome.ending == Ending.CRASHED:
-        return crashed(name, outcome)
-    measured = judge(recording, report)
+    if outcome.ending != Ending.CRASHED and (measured := judge(recording, report)):
+        _name_algorithm(measured, expect, report)
     if outcome.ending == Ending.OUT_OF_TIME and report.doubts:
         report.doubts.append(f"It was stopped after {seconds:g} s. A longer limit may help.")
-    allowed = [allow] if isinstance(allow, str) else list(allow)
-    return _verdict(name, report, measured, expect, allowed)
+    return Audit.concluded(function_name(train), report, outcome, names_in(allow))
 
 
 def _without_arguments(train: Callable[..., object]) -> Callable[[], object]:
@@ -140,59 +114,26 @@ def _without_arguments(train: Callable[..., object]) -> Callable[[], object]:
     )
 
 
-def crashed(name: str, outcome: Outcome) -> Audit:
-    reason = f"It raised {type(outcome.error).__name__}: {outcome.error}".rstrip(": .")
-    advice = (
-        "If it runs outside an audit, it may rely on something that the probe or the guard changes."
-    )
-    doubts = (f"{reason}. {advice}",)
-    return Audit(
-        name, "invalid", "", error=outcome.error, traceback=outcome.traceback, remarks=doubts
-    )
-
-
-def _verdict(
-    name: str, report: Report, measured: Measured | None, expect: str | None, allow: list[str]
-) -> Audit:
-    fields: dict[str, Any] = {}
-    target, found = "", report.found
-    if measured:
-        found["algorithm"] = algorithm = _algorithm(measured, found)
-        found["advantages"] = measured.reading.form.title
-        if measured.standardised:
-            found["advantages"] += " less V(s)"
-        target = _describe(found)
-        estimator = as_estimator(measured, algorithm, is_sound=not measured.faults)
-        if estimator:
-            fields, sentence = cost(estimator, measured.gamma)
-            fields["estimator"] = estimator
-            report.notes.append(sentence)
-        is_dropped = not getattr(estimator, "discount_states", True) and measured.gamma < 0.9999
-        if is_dropped and algorithm != "ppo":  # PPO's own formula has none.
-            report.practice(DROPPED_DISCOUNT, "No weight has the factor γᵗ.")
-        has_critic = "less" in found["advantages"] or found["advantages"] == "GAE"
-        kinds = [algorithm]
-        if has_critic:
-            kinds.append("gae")
-        if "discounted" in found["advantages"]:
-            kinds.append("returns")
-        if expect and expect not in kinds:
-            report.fault("other-algorithm", f"It runs {target}, and {expect!r} was expected.")
-    verdict = Audit.of(
-        name,
-        target,
-        report.findings,
-        allow,
-        found=found,
-        remarks=tuple(report.doubts),
-        notes=tuple(report.notes),
-        not_exercised=tuple(report.not_exercised),
-        **fields,
-    )
-    if verdict.ok and (report.doubts or not measured):
-        reasons = verdict.remarks or ("The faults that are allowed hide its advantages.",)
-        return replace(verdict, status="inconclusive", variants=(), scale=None, remarks=reasons)
-    return verdict
+def _name_algorithm(measured: Measured, expect: str | None, report: Report) -> None:
+    """Say what the program runs and what that costs, and hold it to `expect`."""
+    found = report.found
+    found["algorithm"] = algorithm = _algorithm(measured, found)
+    found["advantages"] = measured.reading.form.title
+    if measured.standardised:
+        found["advantages"] += " less V(s)"
+    report.description = _describe(found)
+    estimator = as_estimator(measured, algorithm, is_sound=not measured.faults)
+    if estimator:
+        report.fields, sentence = cost(estimator, measured.gamma)
+        report.fields["estimator"] = estimator
+        report.notes.append(sentence)
+    is_dropped = not getattr(estimator, "discount_states", True) and measured.gamma < 0.9999
+    if is_dropped and algorithm != "ppo":  # PPO's own formula has none.
+        report.practice(DROPPED_DISCOUNT, "No weight has the factor γᵗ.")
+    if expect not in (None, algorithm, *_ADVANTAGES.get(found["advantages"], ())):
+        report.fault(
+            "other-algorithm", f"It runs {report.description}, and {expect!r} was expected."
+        )
 
 
 def _algorithm(measured: Measured, found: dict[str, Any]) -> str:

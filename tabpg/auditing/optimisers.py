@@ -1,7 +1,7 @@
 """Watching backward passes and optimiser steps, and judging what a step does with its gradient."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,9 @@ import torch
 from torch.optim import optimizer as hooks
 
 from tabpg.auditing.patches import Function, Patches
+from tabpg.auditing.tensors import ancestors
 
 Tensors = dict[torch.Tensor, torch.Tensor]
-Node = Any  # A node of PyTorch's autograd graph has no public type.
 _WALKED_PASSES = 4
 _EXPLANATIONS = {
     "gradient-not-zeroed": "A step uses gradients that an earlier step has used already, added to "
@@ -30,16 +30,16 @@ _EXPLANATIONS = {
 
 @dataclass(frozen=True)
 class OptimiserStep:
-    """One step of one optimiser. Both tables have each of its parameters that had a gradient.
+    """One step of one optimiser. The tables have those of its `parameters` that had a gradient.
 
     `gradients` are the sums that the backward passes computed since the last step, before any
-    clipping. `before` has the values from before the step. `backward_passes` is a running count.
+    clipping, and `given` are those that the optimiser got. `before` has the values before the step.
     """
 
-    optimiser: torch.optim.Optimizer
+    parameters: list[torch.Tensor]
     gradients: Tensors
+    given: Tensors
     before: Tensors
-    backward_passes: int
 
     def undo(self) -> None:
         for parameter, value in self.before.items():
@@ -133,11 +133,11 @@ class OptimiserWatch:
         parameters = [p for group in optimiser.param_groups for p in group["params"]]
         self.optimised.update(parameters)
         gradients = {p: self._pending.pop(p) for p in parameters if p in self._pending}
-        given = {p: p.grad.to_dense() for p in parameters if p.grad is not None}
+        given = {p: p.grad.to_dense().clone() for p in parameters if p.grad is not None}
         if not self._open:  # A subclass's step may call its parent's.
             self._judge_gradients(gradients, given)
         before = {parameter: parameter.detach().clone() for parameter in given}
-        self._open.append(OptimiserStep(optimiser, gradients, before, self.backward_passes))
+        self._open.append(OptimiserStep(parameters, gradients, given, before))
 
     def _judge_gradients(self, computed: Tensors, given: Tensors) -> None:
         live = [p for p in given if given[p].any()]
@@ -162,18 +162,6 @@ class OptimiserWatch:
             rates = [float(group.get("lr", 0)) for group in optimiser.param_groups]
             self._counts["optimiser-ascends"] += self.ascends or min(rates) < 0
         self._on_step(step)
-
-
-def ancestors(start: Node, stop: Callable[[Node], bool] = lambda node: False) -> Iterator[Node]:
-    """Each node that a gradient reaches from `start`, without passing beyond a `stop`."""
-    seen, stack = {start, None}, [start] if start is not None else []
-    while stack:
-        node = stack.pop()
-        yield node
-        if not stop(node):
-            following = {parent for parent, _ in node.next_functions} - seen
-            seen |= following
-            stack += following
 
 
 def _inner(first: Tensors, second: Tensors) -> float:

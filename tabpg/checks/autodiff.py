@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from tabpg.arrays import Flags
 from tabpg.episodes.frameworks import framework
 from tabpg.episodes.user_function import FunctionError
 
 # Curvature and rounding then each cost a forward difference under a tenth of the tolerance.
 _STEP = 2.0**-21
+_NUMPY_SCALARS = (float, np.ndarray, np.floating)
 
 
 class BadOutputError(FunctionError):
@@ -23,11 +25,14 @@ class ForeignOutputError(BadOutputError):
 
 
 def differentiate(
-    loss: Callable[[list[Any]], Any], inputs: list[Any], backend: str
+    loss: Callable[[list[Any]], Any], inputs: list[Any], mask: Flags, backend: str
 ) -> tuple[Any, list[Any]]:
-    """The loss, and its gradient in each of the arrays that it is called with."""
+    """The loss, and its gradient in each of the arrays that it is called with.
+
+    `mask` has their leading shape, and is false at the cells that the loss is likely to ignore.
+    """
     if backend == "numpy":
-        return _differences(loss, inputs)
+        return _differences(loss, inputs, mask)
     module = framework(backend)
     if backend == "jax":
         return module.value_and_grad(lambda x: _scalar(loss(x), module.Array, "JAX"))(inputs)
@@ -39,20 +44,25 @@ def differentiate(
         return value, list(module.autograd.grad(value, inputs, materialize_grads=True))
 
 
-def _differences(loss: Callable[[list[Any]], Any], inputs: list[Any]) -> tuple[Any, list[Any]]:
-    def at(which: int, index: int, step: float) -> Any:
+def _differences(
+    loss: Callable[[list[Any]], Any], inputs: list[Any], mask: Flags
+) -> tuple[Any, list[Any]]:
+    def at(which: int, entries: Any, steps: Any) -> Any:
         moved = [each.copy() for each in inputs]
-        moved[which].flat[index] += step
-        return _scalar(loss(moved), float | np.ndarray | np.floating, "NumPy")
+        moved[which].flat[entries] += steps
+        return _scalar(loss(moved), _NUMPY_SCALARS, "NumPy")
 
     value = at(0, 0, 0.0)
     if np.asarray(value).dtype != np.float64:
         raise BadOutputError("A NumPy loss is differentiated numerically, so keep it in float64.")
-    rises = [
-        np.reshape([at(which, index, _STEP) - value for index in range(each.size)], each.shape)
-        for which, each in enumerate(inputs)
-    ]
-    return value, [rise / _STEP for rise in rises]
+    slopes = [np.zeros(each.shape) for each in inputs]
+    for which, slope in enumerate(slopes):
+        real = np.repeat(mask, slope.size // mask.size)
+        for entries in (np.flatnonzero(real), np.flatnonzero(~real)):
+            # If moving them all, each by a step of its own, changes nothing, then no one does.
+            if len(entries) and at(which, entries, _STEP * (2 + np.sin(entries**2))) != value:
+                slope.flat[entries] = [(at(which, i, _STEP) - value) / _STEP for i in entries]
+    return value, slopes
 
 
 def _scalar(value: Any, kind: Any, name: str) -> Any:

@@ -41,6 +41,7 @@ class CheckedFunction(UserFunction):
             _CONTINUOUS_TOLERANCE if options.continuous else TOLERANCE
         )
         self.nan_on_one_step = False
+        self.targets_first = False  # whether its pair is (value targets, weights)
         self.repeatable: bool | None = None
         self.compiled: dict[tuple[Any, ...], Work] | None = {}
 
@@ -106,11 +107,10 @@ class CheckedFunction(UserFunction):
         # This is read after the NumPy attempt, in which the function may have imported its own.
         names = ("torch", "jax")
         imported = [name for name in names if name in sys.modules]
-        yield from (
-            imported
-            or [name for name in names if find_spec(name)]
-            or names[: self.options.attached]
-        )
+        installed = imported or [name for name in names if find_spec(name)]
+        yield from installed
+        if self.options.attached and not installed:
+            yield "torch"  # The attempt then says how to install it.
 
 
 class _Call:
@@ -141,6 +141,7 @@ class _Call:
             return self._gradient()
         result = self._guarded(lambda batch, _: self.user(batch()), [])
         parts = result if _is_pair(result, len(self.shape)) else [result]
+        parts = parts[::-1] if self.user.targets_first else parts
         mask = self.trial.field("mask", self.index)
         names = {"weights": "weights", "targets": "value targets"}
         return {
@@ -153,9 +154,10 @@ class _Call:
         outputs = [numbers if options.heads else numbers[:, 0]]
         if options.continuous:
             outputs.append(numbers[:, 1])
-        attached = ATTACHED * options.attached
+        attached = ATTACHED if options.attached else ()
         self.user.read.update(attached)
         arrays = outputs + [self.trial.field(name, self.index) for name in attached]
+        mask = self._shaped(self.trial.field("mask", self.index))
 
         def loss(source: Callable[[], Batch], inputs: list[Any]) -> Any:
             batch = source()
@@ -164,7 +166,8 @@ class _Call:
             return self.user(first, batch)
 
         def slopes_of(source: Callable[[], Batch], inputs: list[Any]) -> Any:
-            return autodiff.differentiate(partial(loss, source), inputs, self.convention.backend)
+            backend = self.convention.backend
+            return autodiff.differentiate(partial(loss, source), inputs, mask, backend)
 
         inputs = [self.convention.convert(self._shaped(array)) for array in arrays]
         value, slopes = self._guarded(slopes_of, inputs)
@@ -232,10 +235,14 @@ class _Call:
             described = _described(self.options.layout, self.shape, self.turned)
             raise FunctionError.raised(error, described) from None
         finally:
-            for name, given in self.lent.items() if self.convention.backend != "jax" else ():
-                now = given.detach().numpy() if self.convention.backend == "torch" else given
-                if not np.array_equal(now, self.arrays[name].astype(now.dtype, copy=False)):
-                    self.user.mutated.add(name)
+            if self.convention.backend != "jax":  # Its arrays can't be edited.
+                self._note_edits()
+
+    def _note_edits(self) -> None:
+        for name, given in self.lent.items():
+            now = given.detach().numpy() if self.convention.backend == "torch" else given
+            if not np.array_equal(now, self.arrays[name].astype(now.dtype, copy=False)):
+                self.user.mutated.add(name)
 
     def _flat(self, output: Any, what: str, extra: tuple[int, ...] = ()) -> Floats:
         array = self._array(output, (*self.shape[:: -1 if self.turned else 1], *extra), what)
@@ -271,6 +278,8 @@ class _Call:
 
 def tolerance_for(output: Any, array: Floats) -> float:
     """By the output's type, or by its digits if it was computed in a narrower one."""
+    if (array != array.astype(np.float32)).any() and not np.isnan(array).any():
+        return TOLERANCE
     for name, _, tolerance in _HALF_PRECISIONS:
         if str(getattr(output, "dtype", "")).endswith(name):
             return tolerance

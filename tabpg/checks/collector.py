@@ -21,10 +21,9 @@ from tabpg.checks.diagnosis.sums import accepted_forms
 from tabpg.checks.diagnosis.targets import is_swapped, judge_targets
 from tabpg.checks.failing_episode import FailingEpisode, episode_of, failing_episodes
 from tabpg.checks.formulas.normalisation import Normalisation
-from tabpg.checks.formulas.rollout import Rollout
+from tabpg.checks.formulas.rollout import Rollout, joined
 from tabpg.checks.options import Options
 from tabpg.checks.probes.models import LONG_CUT, constants
-from tabpg.checks.probes.trial import joined
 from tabpg.checks.run import conclude, invalid
 from tabpg.checks.signatures import name_of, require_arguments
 from tabpg.checks.verdict import Verdict
@@ -36,6 +35,7 @@ _FORMULAS = ("gae", "returns", "lambda-return", "n-step")
 # Time limits this short truncate many episodes, and give many steps both flags.
 _LIMITS = (3, 4, 2)
 _FURTHER_RUNS = 7
+_SWAPPED = "swapped-outputs"
 
 
 class Collected(NamedTuple):
@@ -64,7 +64,10 @@ def check_whole_collector(collect: Callable[..., Any], options: Options) -> Verd
         return invalid(name, options, failure)
 
 
-def _judge(name: str, collect: Callable[..., Any], options: Options) -> Verdict:
+def _judge(
+    name: str, collect: Callable[..., Any], options: Options, allowed: Finding | None = None
+) -> Verdict:
+    """If a swap of the outputs was found and `allowed`, `collect` has them in the right order."""
     runs = [_collect(collect, options, index, index) for index in range(len(_LIMITS))]
 
     @cache
@@ -74,6 +77,8 @@ def _judge(name: str, collect: Callable[..., Any], options: Options) -> Verdict:
 
     seen = _together(runs)
     rollout, (reading, findings) = seen.rollout, _read(seen, at_one_gamma, options)
+    if not allowed and findings and findings[0].name == _SWAPPED and _SWAPPED in options.allow:
+        return _judge(name, lambda *given: collect(*given)[::-1], options, findings[0])
     episode = _failing_episode(seen, options, reading)
     if episode and reading is None and not findings:
         step = int(abs(episode.actual - episode.expected).argmax())
@@ -101,7 +106,7 @@ def _judge(name: str, collect: Callable[..., Any], options: Options) -> Verdict:
         name,
         options,
         wording.expected(options),
-        findings,
+        [*findings, allowed] if allowed else findings,
         abs(reading.scale) if reading else 1.0,
         {},
         seen.tolerance,

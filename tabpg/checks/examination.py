@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tabpg.arrays import Floats
-from tabpg.checks.diagnosis.advantages import GIVEN, Reading
+from tabpg.checks.diagnosis.advantages import Reading
 from tabpg.checks.diagnosis.findings import DROPPED_DISCOUNT, UNEXPLAINED, Finding
 from tabpg.checks.diagnosis.numbers import agree
 from tabpg.checks.experiments import critic, impulses, ratios, regularisers, scores, ties, weights
@@ -59,12 +59,18 @@ class Examination:
     def run(self) -> None:
         survey, options = self.survey, self.survey.options
         if options.level == "advantages" and (swapped := critic.swapped_outputs(survey)):
+            if swapped.name not in options.allow:
+                survey.findings.append(swapped)
+                return
+            survey.user.targets_first = True
+            self.survey = survey = Survey(survey.user)
             survey.findings.append(swapped)
-            return
         self._read_weights()
         can_experiment = survey.repeatable and survey.measurable
         if can_experiment:
             self._read_the_rest()
+        elif options.level == "advantages" and "targets" in survey.results(survey.trials[0]):
+            survey.missed.append("its value targets, as it is random or has a state")
         if options.expect == "unbiased":
             self._weigh_by_mean()
         else:
@@ -73,7 +79,8 @@ class Examination:
             if not self.weighable:  # Its gradient is no score, and yet its mean is right.
                 self._read_ratios()
             terms = list(self.terms)
-            regularisers.judge_regularisers(survey, terms, self.reading, self._raw_scale, self.rule)
+            rule = None if self.faults else self.rule
+            regularisers.judge_regularisers(survey, terms, self.reading, self._raw_scale, rule)
 
     @property
     def faults(self) -> list[Finding]:
@@ -81,6 +88,19 @@ class Examination:
         options = self.survey.options
         counted = [each for each in self.survey.findings if options.strict or not each.practice]
         return [each for each in counted if each.name not in (*options.allow, DROPPED_DISCOUNT)]
+
+    @property
+    def unmeasured(self) -> list[str]:
+        """The parts of a random or stateful function that no sample of its mean can judge."""
+        survey, options = self.survey, self.survey.options
+        has_ratio = options.level == "loss" and survey.user.read & {"old_logp", "old_head_logp"}
+        parts = {
+            "its use of the ratio": has_ratio or options.off_policy or options.clip,
+            "its entropy term": options.entropy,
+            "its KL term": options.kl,
+            "what it detaches": options.attached,
+        }
+        return [part for part, matters in parts.items() if matters and not survey.repeatable]
 
     @property
     def _raw_scale(self) -> float:
@@ -92,7 +112,7 @@ class Examination:
         if not size or reading.normalisation.baseline != Scope.GROUP:
             return scale
         shrunk = scale * (size - 1) / size
-        usual = [1.0, *(value for name, value in self.scales.items() if "K" not in name)]
+        usual = weights.usual_scales(self.scales)
         if options.algorithm.grouped:
             return shrunk if options.expect == "rloo" else scale
         return shrunk if any(abs(shrunk / value - 1) < 1e-4 for value in usual) else scale
@@ -167,7 +187,7 @@ class Examination:
 
     def _weigh_by_formula(self) -> None:
         survey, reading = self.survey, self.reading
-        survey.findings += [*self._departures(), *survey.doubts]
+        survey.findings += [*self._departures(), *survey.provisional]
         self.scale = self._raw_scale
         self._show(explain=reading is None and self.weighable)
         algorithm = survey.options.algorithm
@@ -186,12 +206,12 @@ class Examination:
 
     def _weigh_by_mean(self) -> None:
         survey, reading = self.survey, self.reading
-        doubts = [each for each in survey.doubts if each.name != "extra-baseline"]
+        provisional = [each for each in survey.provisional if each.name != "extra-baseline"]
         for each in self._departures():
             in_sum = reading is not None and each in reading.form.findings
             decides = (in_sum and each.name not in _HARMLESS_IF_UNBIASED) or each.name in _OF_DROPS
             if each.name != "extra-baseline":
-                (survey.findings if decides else doubts).append(each)
+                (survey.findings if decides else provisional).append(each)
         faulty, exact = bool(self.faults), reading is not None and reading.exact
         if faulty and not self._has_twin and survey.options.level != "advantages":
             outcome = "wrong already"  # Its mean would take many calls, and change nothing.
@@ -199,9 +219,11 @@ class Examination:
             mean = self._take_mean(self._design())
             outcome, self.scale = mean.outcome, mean.scale
             # A sample may be too small to show the bias of a formula that is known to have one.
-            if reading and exact and doubts and not mean.exact and not _only_shrinks(reading):
+            if reading and exact and provisional and not mean.exact and not _only_shrinks(reading):
                 outcome = "biased"
-            self.unsure = outcome == "inconclusive" and not (faulty or (mean.guessed and doubts))
+            self.unsure = outcome == "inconclusive" and not (
+                faulty or (mean.guessed and provisional)
+            )
             if outcome == "unbiased":
                 if self.weighable and survey.repeatable and not (faulty or exact):
                     survey.findings += impulses.hidden_faults(survey)
@@ -209,11 +231,11 @@ class Examination:
         if outcome == "unbiased" or self.unsure:
             self._show(explain=False)
             return
-        survey.findings += doubts
+        survey.findings += provisional
         if reading:
             self.scale = self._raw_scale
             self._note_discount(reading.normalisation.discounted or reading.form.whole)
-        accounted_for = doubts or (reading and reading.findings)
+        accounted_for = provisional or (reading and reading.findings)
         self._show(explain=outcome != "wrong already" and not accounted_for)
 
     def _note_discount(self, discounted: bool) -> None:
@@ -230,7 +252,7 @@ class Examination:
         found = None
         if self.weighable and (in_weights or (faults and not survey.shown)):
             nearest = weights.nearest_reading(survey, reading, self.scales)
-            actual = survey.raw_weights if survey.doubts else survey.weights
+            actual = survey.raw_weights if survey.provisional else survey.weights
             survey.shown[:0] = [
                 SideBySide(trial, weights.predicted(nearest, trial), actual(trial))
                 for trial in survey.trials
@@ -247,14 +269,14 @@ class Examination:
             self.remarks.append(f"The shortest case is {found.text}")
         elif explain and not faults:
             text = "It is wrong, and its weights could not be measured one input at a time."
-            survey.findings.append(Finding(UNEXPLAINED, text))
+            survey.fault(UNEXPLAINED, text)
 
     @property
     def _has_twin(self) -> bool:
         """Whether a formula gives the function's weights, and so can stand in for it."""
         survey, reading = self.survey, self.reading
         by_function = survey.options.mdp is not None and survey.options.expect == "unbiased"
-        if reading is None or by_function or survey.doubts:
+        if reading is None or by_function or survey.provisional:
             return False
         # At another batch size, a formula can't tell whether the episode itself was left out.
         return reading.exact and not _only_shrinks(reading)
@@ -273,13 +295,13 @@ class Examination:
         if output.ndim == 1:
             return output
         output = output - sum(term.output(trial) for term in self.terms if term.kl is None)
-        return output if self.survey.options.plain_logits else trial.head.split(output)[0]
+        return output if self.survey.options.plain_logits else trial.on_score(output)
 
     def _take_mean(self, design: UnitDesign) -> Expectation:
         reading = self.reading
         terms = [term for term in self.terms if not math.isnan(term.size)]
         added = partial(regularisers.mean_gradients, terms, self._raw_scale)
-        sound = reading and not reading.form.findings and reading.form.title != GIVEN
+        sound = reading and not reading.form.findings and not reading.form.is_given
         nearest = reading.form if reading and sound else None
         scales = named_scales(self.survey, design.size).values()
         self.mean = expectation(self.survey, design, added, scales, nearest)

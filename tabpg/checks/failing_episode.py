@@ -98,13 +98,11 @@ def failing_episodes(
 
 
 def smallest_failure(comparisons: list[SideBySide], tolerance: float) -> FailingEpisode | None:
-    firsts = [
-        (each, np.flatnonzero(each.trial.calls.episode == episode))
-        for each in comparisons
-        for episode in failing_episodes(each.trial.rollout, each.expected, each.actual, tolerance)[
-            :1
-        ]
-    ]
+    firsts = []
+    for each in comparisons:
+        episodes = failing_episodes(each.trial.rollout, each.expected, each.actual, tolerance)
+        if len(episodes):
+            firsts.append((each, np.flatnonzero(each.trial.calls.episode == episodes[0])))
     if not firsts:
         return None
     (trial, expected, actual, quantity), steps = min(firsts, key=lambda pair: len(pair[1]))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tabpg.checks.calling import CheckedFunction
-from tabpg.checks.diagnosis.advantages import GIVEN, Reading, judged
+from tabpg.checks.diagnosis.advantages import Reading, judged
 from tabpg.checks.diagnosis.numbers import agree
 from tabpg.checks.diagnosis.patterns import USUAL_CONSTANTS
 from tabpg.checks.examination import Examination
@@ -24,17 +24,20 @@ _COMMONEST_CONSTANTS = {"gamma": 0.99, "lam": 0.95}
 def published(found: Examination) -> str:
     """A sentence that names the algorithm, if the function is faithful to another one."""
     survey, reading = found.survey, found.reading
+    if survey.provisional:
+        return ""
     if found.weighable and not (reading and reading.exact):
-        reading = recognised(survey, ALGORITHMS["unbiased"])
-    if reading is None or survey.doubts:
+        reading = recognised(survey, ALGORITHMS["unbiased"], misread=False)
+    if reading is None:
         return ""
     # What the weights and the ratio's rule don't account for is a fault under any algorithm.
     others = {each.name for each in survey.findings if not each.practice} - _OF_RULES
     others = others - {each.name for each in found.reading.findings} if found.reading else set()
     if any(term.kl == KL.K3 for term in found.terms):
         others = {"k3" if name == "kl-estimate-as-loss" else name for name in others}
+    rollout = survey.rollout
     departures = {
-        algorithm: judged(survey.rollout, reading, algorithm).findings
+        algorithm: judged(rollout, reading, algorithm).findings
         for algorithm in ALGORITHMS.values()
         if _could_be(found, reading, algorithm)
         and others <= ({"k3"} if algorithm.name == "grpo" else set())
@@ -61,7 +64,7 @@ def _could_be(found: Examination, reading: Reading, algorithm: Algorithm) -> boo
         return False
     if algorithm.is_loss and options.level != "loss":
         return False
-    if reading.form.title == GIVEN:
+    if reading.form.is_given:
         return algorithm.is_loss or options.algorithm.standardised
     return reading.form.family in algorithm.sums and algorithm.grouped == options.on_prompts
 
@@ -86,7 +89,7 @@ def other_layouts(user: CheckedFunction, raised: bool) -> Iterator[dict[str, Any
         return
     unpinned = options.gamma is None and options.lam is None and not options.on_prompts
     for arrangement in _arrangements(options):
-        for constants in ({}, _COMMONEST_CONSTANTS)[: 1 + unpinned]:
+        for constants in [{}, _COMMONEST_CONSTANTS] if unpinned else [{}]:
             changes: dict[str, Any] = arrangement | constants
             try:
                 survey = Survey(
@@ -123,7 +126,7 @@ def _arrangements(options: Options) -> list[dict[str, Any]]:
     """Each other layout and order of axes, as its difference from the one that was asked for."""
     choices = [(layout, turned) for layout in ("packed", "padded") for turned in (False, True)]
     if options.backend != "jax":  # It would compile anew for each length.
-        choices += [(layout, False) for layout in _ONE_AXIS[: 1 + (not options.group)]]
+        choices += [("flat", False)] if options.group else [(each, False) for each in _ONE_AXIS]
     changes = [
         {
             name: value

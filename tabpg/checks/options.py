@@ -134,6 +134,13 @@ class Options:
         return not (self.continuous or self.action_mask or self.heads or self.temperature != 1)
 
 
+def names_in(allow: Any) -> list[str]:
+    """`allow` may be one name, several or None."""
+    if isinstance(allow, Iterable) and not isinstance(allow, str):
+        return list(allow)
+    return [] if allow is None else [allow]
+
+
 def _checked(key: str, value: Any) -> Any:
     match key:
         case "expect":
@@ -141,9 +148,7 @@ def _checked(key: str, value: Any) -> Any:
         case "distribution":
             return _word(value, key, DISTRIBUTIONS)
         case "allow":
-            many = isinstance(value, Iterable) and not isinstance(value, str)
-            names = value if many else [] if value is None else [value]
-            return tuple(_word(name, "fault", (*FAULTS, *PRACTICES)) for name in names)
+            return tuple(_word(name, "fault", (*FAULTS, *PRACTICES)) for name in names_in(value))
         case _ if key in _FLAGS:
             return flag(value, key, EstimatorError)
         case "entropy" | "kl":

@@ -1,7 +1,7 @@
 """From a function to its verdict."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
@@ -132,8 +132,8 @@ def _verdict(name: str, found: Examination) -> Verdict:
         return replace(
             verdict, status="invalid", causes=(), findings=(), scale=None, scale_name=None
         )
-    if verdict.ok and found.unsure:
-        notes.insert(0, wording.doubt(mean))
+    if verdict.ok and (found.unsure or found.unmeasured):
+        notes.insert(0, wording.doubt(found))
         return replace(
             verdict, status="inconclusive", scale=None, scale_name=None, notes=tuple(notes)
         )
@@ -144,14 +144,13 @@ def _other_keywords(
     verdict: Verdict, user: CheckedFunction, constants: dict[str, float]
 ) -> list[str]:
     """A note of other keywords under which the whole check passes, or names the fault."""
-    raised = verdict.error is not None
-    tries = [constants] if constants else []
-    layouts = (
-        hints.other_layouts(user, raised) if raised or _OF_LAYOUT & set(verdict.causes) else ()
-    )
     if callable(user.options.expect):
         return []
-    for changes in islice(chain(tries, layouts), _MAX_RETRIES):
+    raised = verdict.error is not None
+    tries: Iterable[dict[str, Any]] = [constants] if constants else []
+    if raised or _OF_LAYOUT & set(verdict.causes):
+        tries = chain(tries, hints.other_layouts(user, raised))
+    for changes in islice(tries, _MAX_RETRIES):
         retried = CheckedFunction(user.function, replace(user.options, **changes))
         again, keywords = _judge(verdict.name, retried)[0], hints.spelled(changes)
         advice = "Pass that if it is what your code is written for."

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tabpg.errors import EstimatorError
+from tabpg.estimators.base import function_name
 
 ARGUMENTS = {
     "advantages": ("batch",),
@@ -17,7 +18,7 @@ ARGUMENTS = {
 def name_of(function: Any) -> str:
     if not callable(function):
         raise EstimatorError(f"The first argument is a {type(function).__name__}. Give a function.")
-    return str(getattr(function, "__name__", type(function).__name__))
+    return function_name(function)
 
 
 def require_arguments(function: Callable[..., Any], level: str) -> None:

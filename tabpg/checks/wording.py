@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tabpg.arrays import frozen
-from tabpg.checks.diagnosis.advantages import GIVEN, Reading
+from tabpg.checks.diagnosis.advantages import Reading
 from tabpg.checks.diagnosis.numbers import TOLERANCE, best_scale, figure, listed
 from tabpg.checks.examination import Examination
 from tabpg.checks.formulas.normalisation import Divisor, Scope
@@ -16,6 +16,9 @@ from tabpg.checks.probes.expectation import Expectation, Measurement
 from tabpg.checks.probes.survey import Survey
 
 _NO_BIAS = 1e-6
+_ONE_STEP_NAN = (
+    "It gives NaN on one-step episodes, where a deviation is 0 or undefined. Those were set aside."
+)
 
 
 def expected(options: Options) -> str:
@@ -117,7 +120,7 @@ def bias_notes(found: Examination, bias: float | None, wrong: bool) -> list[str]
     if mean is None or bias is None or mean.outcome == "inconclusive":
         return []
     if bias < _NO_BIAS:
-        return ["Under an exact critic and at a ratio of 1, its mean has no bias."] * wrong
+        return ["Under an exact critic and at a ratio of 1, its mean has no bias."] if wrong else []
     size, where = mean.design.size, ""
     if size > 1:
         where = f" in {'groups' if size == options.group else 'batches'} of {size} episodes"
@@ -149,7 +152,13 @@ def _reasons(reading: Reading, options: Options, mean: Expectation) -> list[str]
     return reasons
 
 
-def doubt(mean: Expectation | None) -> str:
+def doubt(found: Examination) -> str:
+    mean = found.mean
+    if found.unmeasured:
+        return (
+            f"It is random or has a state, so {listed(found.unmeasured)} could not be measured. "
+            "Check it with its state held still, and its random numbers fixed."
+        )
     if mean and mean.exact:
         return (
             "Its own terms are so large that their rounding could hide a bias. Use a smaller "
@@ -173,7 +182,7 @@ def habits(found: Examination) -> list[str]:
             "It gave different numbers for the same batch, so it is random or has a state."
         )
     if survey.user.nan_on_one_step:
-        notes.append(ONE_STEP_NAN)
+        notes.append(_ONE_STEP_NAN)
     lam = survey.trials[0].lam
     own = reading.lam if reading and not reading.form.findings else None
     if own is not None and abs(own - lam) > 1e-3:
@@ -181,11 +190,6 @@ def habits(found: Examination) -> list[str]:
             f"Its λ is {figure(own)} where the batch's is {lam:g}. Any λ passes by default."
         )
     return notes
-
-
-ONE_STEP_NAN = (
-    "It gives NaN on one-step episodes, where a deviation is 0 or undefined. Those were set aside."
-)
 
 
 def not_exercised(survey: Survey, found: Examination | None = None) -> tuple[str, ...]:
@@ -196,7 +200,8 @@ def not_exercised(survey: Survey, found: Examination | None = None) -> tuple[str
     on_policy = rule is not None and rule.surrogate == Surrogate.ON_POLICY
     clips = rule is not None and not on_policy and rule.surrogate != Surrogate.UNCLIPPED
     by_mean = options.expect == "unbiased" and not (reading and reading.exact)
-    own_rewards = not (reading and reading.form.title == GIVEN)
+    own_rewards = not (reading and reading.form.is_given)
+    is_unmasked, is_detached = not (options.action_mask or options.continuous), not options.attached
     missed: dict[str, object]
     if options.group:
         missed = {"cut answers": not rollout.truncated.any(), "tied rewards": not _ties(rollout)}
@@ -220,15 +225,10 @@ def not_exercised(survey: Survey, found: Examination | None = None) -> tuple[str
         "stale data, with ratios other than 1 (off_policy=True)": (
             (on_policy and is_loss) or ("logp" in read and not is_loss and not options.off_policy)
         ),
-        "ratios other than 1": is_loss
-        and found is not None
-        and rule is None
-        and not survey.findings,
+        "ratios other than 1": is_loss and found and rule is None and not found.faults,
         "the clip's exact range (clip=)": clips and not options.clip,
-        "illegal actions (action_mask=True)": is_loss
-        and not (options.action_mask or options.continuous),
-        "attached advantages, and a critic's loss (attached=True)": is_loss
-        and not options.attached,
+        "illegal actions (action_mask=True)": is_loss and is_unmasked,
+        "attached advantages, and a critic's loss (attached=True)": is_loss and is_detached,
     }
     return (*(text for text, held in missed.items() if held), *survey.missed)
 

@@ -62,7 +62,7 @@ def audit(command: tuple[str, ...], module: str | None, as_json: bool, **given: 
     try:
         text, ok = run_apart(lambda: _render(job(), as_json), given["seconds"] + _GRACE_SECONDS)
     except Lost as reason:
-        from tabpg.auditing.api import Audit
+        from tabpg.auditing.verdict import Audit
 
         text, ok = _render(Audit(name, "inconclusive", "", remarks=(str(reason),)), as_json)
     click.echo(text)

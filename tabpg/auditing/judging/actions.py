@@ -1,16 +1,16 @@
 """Judging that the loss scores the steps and the actions that really occurred."""
 
 import numpy as np
-from scipy.stats import kstest
 
 from tabpg.arrays import Flags, Floats
 from tabpg.auditing.judging.evidence import Evidence
 from tabpg.auditing.judging.matching import UNKNOWN
 from tabpg.auditing.judging.policy import SAME, policy_gaps
-from tabpg.auditing.judging.report import Report, Unseen
 from tabpg.auditing.judging.scoring import ScoredRows
 from tabpg.auditing.recording import Family
+from tabpg.auditing.report import Report, Unseen
 from tabpg.checks.diagnosis.numbers import figure
+from tabpg.checks.formulas.heads import excess_likelihood
 
 _SATURATED = 3.0  # Beyond this, a draw cannot be recovered from its tanh in single precision.
 _UNMATCHED = (
@@ -169,11 +169,9 @@ def _report_other_action(evidence: Evidence, rows: ScoredRows, report: Report) -
 def _judge_frequencies(evidence: Evidence, rows: ScoredRows, report: Report) -> None:
     """The draw was not seen, but a greedy or a blurred choice shows in the likelihood."""
     seen, first = np.unique(rows.observation, return_index=True)
-    logs, actions = evidence.acted[seen], rows.actions[first]
-    mean = (np.exp(logs) * logs).sum(axis=2)
-    variance = np.nansum(np.exp(logs) * (logs - mean[..., None]) ** 2)
-    excess = np.nansum(evidence.log_density(logs, actions) - mean)
-    if variance > 1e-12 and abs(excess) > 5.5 * np.sqrt(variance):
+    logs, actions = evidence.acted[seen], rows.actions[first].astype(int)
+    known = ~np.isnan(logs[..., 0])
+    if abs(excess := excess_likelihood(logs[known], actions[known])) > 5.5:
         kind = (
             "more often, as a greedy choice does" if excess > 0 else "less often, as ε-greedy does"
         )
@@ -182,6 +180,8 @@ def _judge_frequencies(evidence: Evidence, rows: ScoredRows, report: Report) -> 
 
 
 def _judge_spread(evidence: Evidence, rows: ScoredRows, report: Report) -> None:
+    from scipy.stats import kstest  # It is slow to import, and few audits come here.
+
     seen, first = np.unique(rows.observation, return_index=True)
     acted = evidence.acted[seen]
     z = ((rows.actions[first] - acted[..., 0]) / acted[..., 1]).ravel()

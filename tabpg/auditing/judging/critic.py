@@ -6,18 +6,12 @@ import numpy as np
 
 from tabpg.arrays import Flags, Floats, Integers
 from tabpg.auditing.judging.evidence import Evidence
-from tabpg.auditing.judging.fitting import (
-    Measured,
-    Signal,
-    match_formula,
-    measure,
-    signals,
-)
+from tabpg.auditing.judging.fitting import Measured, Signal, measure, signals
 from tabpg.auditing.judging.matching import UNKNOWN
 from tabpg.auditing.judging.regression import explain_by_lag
-from tabpg.auditing.judging.report import Report
 from tabpg.auditing.judging.steps import JudgedSteps
 from tabpg.auditing.judging.weights import in_own_words
+from tabpg.auditing.report import Report
 from tabpg.checks.diagnosis.findings import GENERAL, Finding
 from tabpg.checks.diagnosis.numbers import figure
 from tabpg.checks.formulas.rollout import total
@@ -66,7 +60,7 @@ class CriticJudge:
             findings = (Finding("flipped-sign", ""),) if flipped else ()
             self.measured = replace(policy, signal=pull, findings=findings)
         else:
-            self.measured = measure(self.pulls, steps, _SYMBOL) or match_formula(pull)
+            self.measured = measure(self.pulls, steps, _SYMBOL)
 
     @property
     def _is_broadcast(self) -> bool:

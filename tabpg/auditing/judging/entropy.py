@@ -4,9 +4,9 @@ import numpy as np
 
 from tabpg.arrays import Floats
 from tabpg.auditing.judging.evidence import Evidence
-from tabpg.auditing.judging.report import Report
 from tabpg.auditing.judging.scoring import ScoredRows
 from tabpg.auditing.recording import Family
+from tabpg.auditing.report import Report
 from tabpg.checks.diagnosis.numbers import Blocks, figure
 from tabpg.checks.formulas import heads as formulas
 from tabpg.checks.formulas.rollout import ratio_or_zero, total

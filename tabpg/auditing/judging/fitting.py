@@ -2,7 +2,7 @@
 
 The diagnosis fits a recursion to the rewards and values that it is given. A whole program may also
 reshape its rewards, keep a running baseline, or whiten returns before it subtracts V, so those are
-tried here, where a quick survey shows that they are worth the time.
+tried here, where a quick regression shows that they are worth the time.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,16 +13,16 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from tabpg.arrays import Floats, Integers
-from tabpg.auditing.judging.regression import WeightFit, rewards_by_rollout, survey
+from tabpg.auditing.judging.regression import WeightFit, fit_weights, rewards_by_rollout
 from tabpg.auditing.judging.steps import JudgedSteps
 from tabpg.auditing.recording import TIME_LIMIT
 from tabpg.checks.diagnosis.advantages import Reading, judged, measure_recursion, recognise
-from tabpg.checks.diagnosis.findings import GENERAL, Finding
+from tabpg.checks.diagnosis.findings import FLIPPED_SIGN, GENERAL, Finding
 from tabpg.checks.diagnosis.numbers import Blocks
 from tabpg.checks.diagnosis.sums import accepted_forms
 from tabpg.checks.formulas import advantages as formulas
 from tabpg.checks.formulas.algorithms import ALGORITHMS, Sum
-from tabpg.checks.formulas.rollout import Rollout, ratio_or_zero, total
+from tabpg.checks.formulas.rollout import Rollout, mean_within, ratio_or_zero, total
 
 TOLERANCE = 5e-5
 _NEAR = 10 * TOLERANCE
@@ -42,10 +42,8 @@ class Signal:
 
     def against(self, column: Floats, blocks: Integers | None = None) -> tuple[Floats, Floats]:
         """The slope and the intercept of the numbers on a column, in each step's batch."""
-        ones, batches = (
-            self.rollout.mask.astype(float),
-            Blocks(self.rollout.batch if blocks is None else blocks),
-        )
+        ones = self.rollout.mask.astype(float)
+        batches = Blocks(self.rollout.batch if blocks is None else blocks)
         slopes = batches.slopes(self.numbers, batches.without(column * ones, ones))
         return slopes, batches.slopes(self.numbers - slopes * column, ones)
 
@@ -56,11 +54,9 @@ class Signal:
 
     @property
     def has_single_episodes(self) -> bool:
-        batch, episode = (
-            self.rollout.batch[self.rollout.mask],
-            self.rollout.episode[self.rollout.mask],
-        )
-        return len(set(zip(batch, episode, strict=True))) == len(set(batch))
+        r = self.rollout
+        pairs = set(zip(r.batch[r.mask], r.episode[r.mask], strict=True))
+        return len(pairs) == len(set(r.batch[r.mask]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,13 +104,10 @@ def signals(
     rows, places = steps.first_of(observations)
     backward, update = (np.unique(ids, return_inverse=True)[1] for ids in (backward, update))
     pairs = np.unique(backward * len(steps.place) + observations, return_inverse=True)[1]
-    spread, counts, mask = (
-        np.zeros(len(steps.t)),
-        np.ones(len(steps.t)),
-        np.zeros(len(steps.t), bool),
-    )
+    size = len(steps.t)
+    spread, counts, mask = np.zeros(size), np.ones(size), np.zeros(size, bool)
     # A step may be in one pass twice, as V(s) and as V(s′) are, or by being drawn twice.
-    spread[places] = ratio_or_zero(total(pairs, numbers), total(pairs, numbers != 0))[rows]
+    spread[places] = mean_within(pairs, numbers, numbers != 0)[rows]
     counts[places], mask[places] = total(backward, numbers != 0)[rows], True
     found = []
     for ids in [update, backward] if backward.max() > update.max() else [update]:
@@ -127,11 +120,15 @@ def signals(
 
 
 def measure(given: list[Signal], steps: JudgedSteps, symbol: str = "A") -> Measured | None:
-    """The recursion that one of the signals follows, if any does."""
-    by_episode = replace(given[0].rollout, batch=given[0].rollout.episode)
-    if replace(given[0], rollout=by_episode).is_affine_in(0 * given[0].numbers):
-        return None  # Each episode has one weight for all its steps.
-    return next(filter(None, _attempts(given, steps, symbol)), None)
+    """The recursion or the other formula that one of the signals follows, if any does."""
+    first, fitted = given[0], None
+    by_episode = replace(first, rollout=replace(first.rollout, batch=first.rollout.episode))
+    if not by_episode.is_affine_in(0 * first.numbers):  # An episode's steps differ in weight.
+        fitted = next(filter(None, _attempts(given, steps, symbol)), None)
+    if fitted and set(fitted.faults).isdisjoint(GENERAL):
+        return fitted
+    # A recursion that looks one step further, and has no trace, also fits a 2-step return.
+    return min(filter(None, [fitted, match_formula(first)]), key=_oddness, default=None)
 
 
 def _attempts(given: list[Signal], steps: JudgedSteps, symbol: str) -> Iterator[Measured | None]:
@@ -165,7 +162,7 @@ def _attempts(given: list[Signal], steps: JudgedSteps, symbol: str) -> Iterator[
 
 
 def _diagnose_on_own_scale(signal: Signal, symbol: str) -> Measured | None:
-    """Beside a fault that the survey cannot follow, the rewards may still be scaled."""
+    """Beside a fault that the quick regression cannot follow, the rewards may still be scaled."""
     r, measured = signal.rollout, _diagnose(signal, symbol)
     if measured and "wrong-coefficient" in measured.faults:
         inputs = np.column_stack([r.rewards, r.values, r.next_values, np.roll(measured.raw, -1)])
@@ -191,9 +188,9 @@ def measure_quickly(signal: Signal, steps: JudgedSteps, symbol: str = "A") -> Me
     r = signal.rollout
     if not signal.numbers[r.mask].any():
         return None
-    quick = survey(r, signal.numbers, steps.t)
+    quick = fit_weights(r, signal.numbers, steps.t)
     if quick.misfit > _NEAR:
-        quick = survey(replace(r, batch=r.episode), signal.numbers, steps.t)
+        quick = fit_weights(replace(r, batch=r.episode), signal.numbers, steps.t)
     if quick.misfit > _NEAR:
         return None
     fading = quick.fading if abs(quick.fading - 1) > 2e-4 else 1.0
@@ -220,7 +217,7 @@ def _diagnose(signal: Signal, symbol: str, quick: WeightFit | None = None) -> Me
     r, gamma = signal.rollout, quick and quick.gamma_on_own_value()
     algorithm = _BOOTSTRAPPED if r.values.any() and (r.edge & r.mask).any() else _ANY
     if quick and gamma:  # The diagnosis would look for γ on V(s′).
-        r = replace(r, gamma=0 * r.gamma + gamma, lam=0 * r.lam + quick.carry / gamma)
+        r = r.at(gamma, quick.carry / gamma)
     weights = ratio_or_zero(signal.numbers, signal.numbers[r.mask].std())  # The fit starts near 1.
     reading = measure_recursion(r, weights, algorithm, TOLERANCE, not gamma, symbol)
     if reading is None or reading.raw is None:
@@ -228,11 +225,10 @@ def _diagnose(signal: Signal, symbol: str, quick: WeightFit | None = None) -> Me
     # A shift or a scale that is no statistic of these rows, such as a running one, does no harm.
     findings = [finding for finding in reading.findings if finding.name != "wrong-scale"]
     if np.median(signal.against(reading.raw)[0][r.mask]) < 0 < reading.scale:
-        findings.append(Finding("flipped-sign", "Every weight has the opposite of the right sign."))
+        findings.append(FLIPPED_SIGN)
     gamma, lam = (gamma, r.lam[0]) if gamma else (reading.gamma or 0, reading.lam or 0)
     if all(each.practice for each in findings):
-        at_constants = replace(r, gamma=0 * r.gamma + gamma, lam=0 * r.lam + lam)
-        findings = _unconfirmed(at_constants, reading, reading.raw, symbol) or findings
+        findings = _unconfirmed(r.at(gamma, lam), reading, reading.raw, symbol) or findings
     return Measured(signal, reading, reading.raw, gamma, float(lam), tuple(findings))
 
 
@@ -279,22 +275,19 @@ def match_formula(signal: Signal) -> Measured | None:
     if signal.has_single_episodes:
         signal = replace(signal, rollout=(r := replace(r, batch=0 * r.batch)))
 
-    def at(gamma: float) -> Rollout:
-        return replace(r, gamma=0 * r.gamma + gamma)
-
     def misfit(gamma: float, form: Callable[[Rollout], Floats], scaled: Signal) -> float:
-        raw = form(at(gamma))
+        raw = form(r.at(gamma))
         slopes, intercepts = scaled.against(raw)
         return float(
             ones @ (scaled.numbers - slopes * raw - intercepts) ** 2 / (ones @ scaled.numbers**2)
         )
 
-    by_length = replace(signal, numbers=signal.numbers * total(r.episode, np.ones(len(ones))))
+    by_length = replace(signal, numbers=signal.numbers * r.lengths)
     tried = [(form, signal) for form in forms] + [(forms[0], by_length)]
     form, scaled = min(tried, key=lambda pair: misfit(0.98, *pair))
     best = minimize_scalar(misfit, bounds=(0, 1.001), args=(form, scaled), options={"xatol": 1e-7})
     for gamma in dict.fromkeys([round(best.x, 4), round(best.x, 2)]):
-        rollout = replace(at(gamma), group=r.batch) if form is forms[0] else at(gamma)
+        rollout = replace(r.at(gamma), group=r.batch) if form is forms[0] else r.at(gamma)
         raw, readings = form(rollout), []
         for weights in (signal.numbers, signal.numbers * signal.counts):
             readings.append(recognise(rollout, weights, _ANY, TOLERANCE))

@@ -7,9 +7,8 @@ from tabpg.auditing.judging.critic import CriticJudge
 from tabpg.auditing.judging.entropy import judge_entropy
 from tabpg.auditing.judging.evidence import Evidence
 from tabpg.auditing.judging.fitting import Measured
-from tabpg.auditing.judging.policy import MISMATCHES, judge_policy, judge_reuse
+from tabpg.auditing.judging.policy import judge_policy, judge_reuse
 from tabpg.auditing.judging.ratios import judge_clip, judge_dimensions, judge_own_ratios
-from tabpg.auditing.judging.report import Report, Unseen
 from tabpg.auditing.judging.scoring import scoring_moment
 from tabpg.auditing.judging.steps import lay_out
 from tabpg.auditing.judging.weights import (
@@ -20,16 +19,11 @@ from tabpg.auditing.judging.weights import (
     read_weights,
 )
 from tabpg.auditing.recording import Family, Recording
+from tabpg.auditing.report import Report, Unseen
 
 # After any of these, the weights belong to other steps, and would only mislead.
 _MISPLACED = {"wrong-action-scored", "stale-observation"}
 _SCRAMBLED = {*_MISPLACED, "outer-product-broadcast", "stale-rollouts", "wrong-score"}
-_OTHER_RATIOS = {
-    *MISMATCHES,
-    "wrong-old-log-probability",
-    "ratio-per-head",
-    "clipped-action-scored",
-}
 _OTHER_VALUES = {"advantage-not-detached", "recurrent-state-mismatch", "policy-mismatch"}
 
 
@@ -69,19 +63,20 @@ def _judge(recording: Recording, report: Report) -> Measured | None:
         unit = loss_unit(policy, report.found["whitening"] != "none")
         if "probability-for-log-probability" not in report.faults:
             judge_entropy(evidence, unit, report)
-        if not report.faults & {*_OTHER_RATIOS, "wrong-coefficient"}:
-            judge_clip(evidence, rows, steps, policy, report)
+        judge_clip(evidence, rows, steps, policy, report)
     else:
         # An exponential that is never clamped may be no ratio, so it is only a last resort.
         judge_own_ratios(evidence, rows[np.isnan(rows.low)], report)
         if report.faults - {"reset-step-as-transition", "step-after-end"}:
-            report.not_exercised.append("the advantages, which these faults hide")
+            report.hidden("the advantages")
         else:
             explain_weights(evidence, rows, steps, given[0], bool(critic.measured), report)
     if recording.rollout - recording.first < 2:
         report.not_exercised.append("a second rollout")
     if not report.faults & _OTHER_VALUES:
         critic.judge(unit, report)
+    elif steps.critic:
+        report.hidden("the critic's targets")
     return policy
 
 

@@ -4,9 +4,9 @@ import numpy as np
 
 from tabpg.arrays import Floats
 from tabpg.auditing.judging.evidence import Evidence
-from tabpg.auditing.judging.report import Report, Unseen
 from tabpg.auditing.judging.scoring import ScoredRows
 from tabpg.auditing.recording import IMPOSSIBLE, Family
+from tabpg.auditing.report import Report, Unseen
 from tabpg.checks.diagnosis.numbers import figure
 
 SAME = 2e-3

@@ -6,9 +6,9 @@ from tabpg.arrays import Flags, Floats, Integers
 from tabpg.auditing.judging.evidence import Evidence
 from tabpg.auditing.judging.fitting import Measured
 from tabpg.auditing.judging.policy import MISMATCHES, SAME
-from tabpg.auditing.judging.report import Report
 from tabpg.auditing.judging.scoring import ScoredRows
 from tabpg.auditing.judging.steps import JudgedSteps
+from tabpg.auditing.report import Report
 from tabpg.checks.diagnosis.numbers import Blocks, figure
 from tabpg.checks.diagnosis.ratios import RatioTable
 from tabpg.checks.formulas.objectives import RatioRule, Surrogate
@@ -16,6 +16,14 @@ from tabpg.checks.formulas.rollout import ratio_or_zero, total
 
 _FEWEST_ROWS = 30
 _ACCEPTED = (Surrogate.PPO, Surrogate.DUAL_CLIP, Surrogate.UNCLIPPED, Surrogate.ON_POLICY)
+# After any of these, a weight is not the measured advantage times a function of the true ratio.
+_OTHER_RATIOS = {
+    *MISMATCHES,
+    "wrong-old-log-probability",
+    "ratio-per-head",
+    "clipped-action-scored",
+    "wrong-coefficient",
+}
 _OLD_LOG_PROBABILITY = (
     "The ratio must be 1 before the first step. The old log-probability is not that of the scored "
     "action under the policy that acted, or it is computed in another way, as with a tanh "
@@ -66,14 +74,24 @@ def judge_own_ratios(evidence: Evidence, rows: ScoredRows, report: Report) -> No
     report.fault(name, f"{text} {advice}")
 
 
+def _read_clamp(rows: ScoredRows, report: Report) -> tuple[float, float] | None:
+    """The (low, high) of the program's own clip, if it was seen to clamp its ratio."""
+    clamped = rows[np.isfinite(rows.low)]
+    if not len(clamped.low):
+        return None
+    _note_clip(report, 1 - clamped.low[0], clamped.high[0] - 1)
+    return 1 - clamped.low.mean(), clamped.high.mean() - 1
+
+
 def judge_clip(
     evidence: Evidence, rows: ScoredRows, steps: JudgedSteps, measured: Measured, report: Report
 ) -> None:
     """Tabulate the weight over the advantage against the ratio, and have the checks read it."""
-    clamped, clip = rows[np.isfinite(rows.low)], None
-    if len(clamped.low):
-        _note_clip(report, 1 - clamped.low[0], clamped.high[0] - 1)
-        clip = 1 - clamped.low.mean(), clamped.high.mean() - 1
+    clip = _read_clamp(rows, report)
+    if report.faults & _OTHER_RATIOS:
+        if not evidence.is_fresh(rows).all():
+            report.hidden("the ratio and its clip")
+        return
     reuses = len(rows.observation) > 1.2 * len(set(rows.observation))
     rows = _stale_rows(evidence, rows, steps, measured)
     ratios, places = evidence.ratios(rows), steps.place[rows.observation]
@@ -149,14 +167,11 @@ def _judge_table(
 def _report_rule(
     rule: RatioRule, table: RatioTable, reuses: bool, reached: bool, report: Report
 ) -> None:
+    constants = {name: _roundest(*bracket) for name, bracket in table.brackets().items()}
     if rule.surrogate in (Surrogate.PPO, Surrogate.DUAL_CLIP) and "clip" not in report.found:
-        sides = table.edges(False, False), table.edges(True, True)
-        low, high = (
-            _roundest(*sorted(abs(edge - 1) for edge in side)) if side else np.nan for side in sides
-        )
-        _note_clip(report, low, high)
+        _note_clip(report, constants.get("clip", np.nan), constants.get("clip_high", np.nan))
     if rule.surrogate == Surrogate.DUAL_CLIP:
-        report.found["dual_clip"] = _roundest(*table.edges(False, True))  # type: ignore[misc]
+        report.found["dual_clip"] = constants["dual_clip"]
     if rule.surrogate == Surrogate.ON_POLICY and reuses:
         report.fault(
             "importance-ratio-missing",

@@ -1,6 +1,7 @@
 """Quick regressions of weights on rewards and values, before and after the exact diagnosis."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -12,7 +13,6 @@ from tabpg.checks.formulas.rollout import Rollout, ratio_or_zero
 from tabpg.episodes.steps import discounted_sums
 
 _LAGS = 3
-_FIELDS = ("rewards", "terminated", "truncated", "last", "values", "next_values", "mask", "batch")
 _CERTAIN = 6.0  # standard errors
 
 
@@ -56,7 +56,7 @@ class WeightFit:
         return sum(c[name] * self.terms[name] for name in ["reward", *names]) / unit  # type: ignore[return-value]
 
 
-def survey(
+def fit_weights(
     rollout: Rollout,
     weights: Floats,
     t: Integers,
@@ -85,19 +85,25 @@ def survey(
     ids = np.unique(r.batch[r.mask], return_inverse=True)[1]
     blocks, ones = Blocks(ids), np.ones(len(ids))
 
-    def solve(constants: Floats) -> tuple[Floats, Floats]:
-        """The mix of the sums that is most nearly a multiple of the weights in every batch."""
-        sums = discounted_sums(table, constants[0] * ~r.ends)
+    @lru_cache(maxsize=2)  # The search also moves the other constant alone.
+    def whitened_sums(carry: float) -> tuple[Floats, Floats]:
+        """(steps, k) orthonormal mixes of the centred sums, and what each takes of each sum."""
+        sums = discounted_sums(table, np.where(r.ends, 0.0, carry))
         sums = sums if direct is None else np.vstack([sums, direct])
-        sums = blocks.without(sums[:, r.mask].T, ones).T
-        target = blocks.without((weights / constants[1] ** t)[r.mask], ones)
-        strengths, directions = np.linalg.eigh(sums @ sums.T)
+        sums = blocks.without(sums.T[r.mask], ones)
+        strengths, directions = np.linalg.eigh(sums.T @ sums)
         firm = strengths > 1e-12 * strengths.max()
         basis = directions[:, firm] / np.sqrt(strengths[firm])
-        left = blocks.without(sums.T @ basis, target).T
-        mix = np.linalg.eigh(left @ left.T)[1][:, 0]
-        mix *= np.copysign(1, mix @ basis.T @ sums @ target)
-        return mix @ left, basis @ mix
+        return sums @ basis, basis
+
+    def solve(constants: Floats) -> tuple[Floats, Floats]:
+        """The mix of the sums that is most nearly a multiple of the weights in every batch."""
+        sums, basis = whitened_sums(constants[0])
+        target = blocks.without((weights / constants[1] ** t)[r.mask], ones)
+        left = blocks.without(sums, target)
+        mix = np.linalg.eigh(left.T @ left)[1][:, 0]
+        mix *= np.copysign(1, target @ sums @ mix)
+        return left @ mix, basis @ mix
 
     def residuals(constants: Floats) -> Floats:
         return solve(constants)[0]
@@ -118,12 +124,10 @@ def rewards_by_rollout(
     rewards = rollout.rewards.copy()
     for window in np.unique(steps.window[rollout.mask]):
         mine = steps.window == window
-        columns = {name: column for name, column in vars(rollout).items() if name in _FIELDS}
-        part = Rollout.of(**{name: column[mine] for name, column in columns.items()})
-        if (
-            part.mask.sum() < 40
-            or (fit := survey(part, weights[mine], steps.t[mine])).misfit > tolerance
-        ):
+        part = replace(rollout[mine], last=np.append(rollout.last[mine][:-1], True))
+        if part.mask.sum() < 40:
+            return None
+        if (fit := fit_weights(part, weights[mine], steps.t[mine])).misfit > tolerance:
             return None
         if (scale := ratio_or_zero(fit.coefficients["reward"], -fit.coefficients["value"])) <= 0:
             return None

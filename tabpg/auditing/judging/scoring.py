@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from tabpg.arrays import Flags, Floats, Integers
-from tabpg.auditing.judging.report import Unseen
 from tabpg.auditing.recording import IMPOSSIBLE, Family, Moment, Ratios, SeenHead
+from tabpg.auditing.report import Unseen
 from tabpg.checks.diagnosis.numbers import Blocks
 from tabpg.checks.formulas import heads as formulas
 from tabpg.checks.formulas.rollout import ratio_or_zero

@@ -14,11 +14,11 @@ from tabpg.auditing.judging.fitting import (
     measure_quickly,
     signals,
 )
-from tabpg.auditing.judging.regression import explain_by_lag, survey
-from tabpg.auditing.judging.report import Report, Unseen
+from tabpg.auditing.judging.regression import explain_by_lag, fit_weights
 from tabpg.auditing.judging.scoring import ScoredRows
 from tabpg.auditing.judging.steps import JudgedSteps
 from tabpg.auditing.recording import Family
+from tabpg.auditing.report import Report, Unseen
 from tabpg.checks.diagnosis.findings import Finding
 from tabpg.checks.diagnosis.numbers import Blocks, figure
 from tabpg.checks.formulas.rollout import ratio_or_zero, total
@@ -68,7 +68,7 @@ def read_weights(
             "Its weights are the critic's outputs alone, as with a critic of actions, Q(s, a). "
             "The audit knows advantages that are made from rewards and V(s)."
         )
-    if measured := measure(given, steps) or match_formula(given[0]):
+    if measured := measure(given, steps):
         return measured
     if evidence.family == Family.CATEGORICAL:
         chances = np.exp(_log_probabilities(evidence, rows, steps))
@@ -200,19 +200,22 @@ def explain_weights(
             "They should be A: the clip's range must have 1 inside it.",
         )
         return
-    mirror = np.arange(len(r.t)) + total(r.episode, np.ones(len(r.t))).astype(int) - 1 - 2 * r.t
+    mirror = np.arange(len(r.t)) + r.lengths.astype(int) - 1 - 2 * r.t
     mirrored = replace(r, mask=r.mask[mirror], batch=r.batch[mirror])
-    if survey(mirrored, signal.numbers[mirror], steps.t, direct=r.values[mirror]).misfit < 1e-3:
+    if (
+        fit_weights(mirrored, signal.numbers[mirror], steps.t, direct=r.values[mirror]).misfit
+        < 1e-3
+    ):
         text = "Each episode's returns are in reverse order, so its first step gets the last one's."
         report.fault("misaligned-advantages", f"{text} Reverse the list after filling it.")
         return
     name, text = explain_by_lag(r, signal.numbers, steps)
-    plain = survey(r, signal.numbers, steps.t).misfit
+    plain = fit_weights(r, signal.numbers, steps.t).misfit
     # Rewards may be shaped by the observation, or have log π in them.
     shaping = np.column_stack([steps.features, abs(steps.features), steps.features**2, logs])
-    shaped = survey(r, signal.numbers, steps.t, traced=shaping, direct=logs).misfit
+    shaped = fit_weights(r, signal.numbers, steps.t, traced=shaping, direct=logs).misfit
     is_hidden = steps.other_critics or "loss has another layer" in evidence.recording.signs
-    if survey(r, signal.numbers, steps.t, direct=np.exp(logs) * (1 + logs)).misfit < min(
+    if fit_weights(r, signal.numbers, steps.t, direct=np.exp(logs) * (1 + logs)).misfit < min(
         0.5 * shaped, 0.1 * plain
     ):
         text = "The loss has the entropy term −π log π of the action taken alone."

@@ -8,7 +8,7 @@ from scipy.special import entr, log_softmax, softmax
 
 from tabpg.arrays import Flags, Floats, Integers
 from tabpg.auditing.language import tree
-from tabpg.auditing.language.recording import HALF_TOLERANCE, OutOfSight, Stage, Transcript
+from tabpg.auditing.language.recording import HALF_TOLERANCE, Stage, Transcript
 from tabpg.auditing.language.scores import GradientParts, Sampled, Trained
 from tabpg.auditing.language.weighting import (
     Advantage,
@@ -18,13 +18,14 @@ from tabpg.auditing.language.weighting import (
     aggregations,
     count_within,
 )
+from tabpg.auditing.report import Unseen
 from tabpg.checks.diagnosis.findings import Finding
 from tabpg.checks.diagnosis.normalising import dropped_steps
 from tabpg.checks.diagnosis.numbers import figure, listed
 from tabpg.checks.formulas.advantages import episode_returns
-from tabpg.checks.formulas.normalisation import Drop, Normalisation, Scope, mean
+from tabpg.checks.formulas.normalisation import Drop, Normalisation, Scope, deviation, mean
 from tabpg.checks.formulas.objectives import KL
-from tabpg.checks.formulas.rollout import ratio_or_zero, total
+from tabpg.checks.formulas.rollout import mean_within, ratio_or_zero, total
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +101,7 @@ class Still:
         steps, plain = trained.rollout, self._search(one, one)
         nearest = plain.best(self._shapes, self.aggregations)
         if not nearest:
-            raise OutOfSight("Too few tokens had a weight to tell the formula. Use a larger batch.")
+            raise Unseen("Too few tokens had a weight to tell the formula. Use a larger batch.")
         if self._exact(nearest):
             return self._exact(nearest)
         if nearest[0].misfit < HALF_TOLERANCE / 3 and not self._within_answers().any():
@@ -113,7 +114,7 @@ class Still:
             search = self._search(scaled, steps.batch)
             if fits := self._exact(search.best(self._shapes, self.aggregations)):
                 if not has_prompts:
-                    raise OutOfSight(
+                    raise Unseen(
                         "Each update has a baseline of no known kind, and one prompt, so it may "
                         "depend on the answers. Put several prompts in each update."
                     )
@@ -126,10 +127,10 @@ class Still:
         """From the most specific to the most general. Only the first is wanted."""
         evidence, one = self.evidence, self._one
         steps, at = evidence.trained.rollout, evidence.trained.index
-        lengths = total(steps.episode, np.ones(len(at))).astype(int)
+        lengths = steps.lengths.astype(int)
         for weights in (evidence.split.weights, evidence.split.weights * lengths):
             parts, used = self.evidence.trained.forward, self._still & self.kept
-            means = ratio_or_zero(total(parts, weights * used), total(parts, used))
+            means = mean_within(parts, weights, used)
             is_same = abs(weights - means)[used].max() < self.tolerance * self._size
             if is_same and count_within(parts, steps.episode).min() > 1:
                 text = "All answers of a micro-batch get the same weight, whatever their rewards."
@@ -140,7 +141,7 @@ class Still:
                 yield finding
         bonus = evidence.logp(0) * nearest[0].aggregation.factors
         if self._is_explained(nearest[0], bonus):
-            raise OutOfSight("Its advantages have a term in log π. Set that entropy bonus to 0.")
+            raise Unseen("Its advantages have a term in log π. Set that entropy bonus to 0.")
         for finding, column in self._additions(nearest[0]):
             if any(self._is_explained(each, column) for each in nearest):
                 yield finding
@@ -232,10 +233,8 @@ class Still:
         """Within each group, the weight is a line in the reward."""
         whole, at = fit.advantage.rollout, self.evidence.trained.index
         rewards, used = episode_returns(whole), fit.used & (fit.scales != 0)
-        means, baselines = (
-            mean(whole, rewards, Scope.GROUP)[at],
-            ratio_or_zero(-fit.offsets, fit.scales),
-        )
+        means = mean(whole, rewards, Scope.GROUP)[at]
+        baselines = ratio_or_zero(-fit.offsets, fit.scales)
         worst = (abs(baselines - means) * used).argmax()
         if abs(baselines - means)[worst] > 10 * self.tolerance:
             text = (
@@ -243,9 +242,7 @@ class Still:
                 f"{figure(baselines[worst])}. Subtract the mean of the group's own rewards."
             )
             return Finding("wrong-baseline", text)
-        spreads = np.sqrt(
-            mean(whole, (rewards - mean(whole, rewards, Scope.GROUP)) ** 2, Scope.GROUP)
-        )
+        spreads = deviation(whole, rewards, Scope.GROUP)
         spreads, scales = spreads[at][used], abs(fit.scales[used])
         power = -np.polyfit(np.log(spreads), np.log(scales), 1)[0]
         variance = ", which is the variance" if abs(power - 2) < 0.15 else ""
@@ -261,7 +258,7 @@ class Still:
         """How far each weight is from the mean of its answer's, if that is more than rounding."""
         steps, weights = self.evidence.trained.rollout, self.evidence.split.weights
         used = self._still & ~self._is_zero
-        means = ratio_or_zero(total(steps.episode, weights * used), total(steps.episode, used))
+        means = mean_within(steps.episode, weights, used)
         gaps = abs(weights - means) * used
         return gaps * (gaps > 5 * self.evidence.seen.tolerance * self._size)
 
@@ -319,9 +316,8 @@ class Still:
         if not lost.any():
             return
         self.is_masked = True
-        entropy = entr(softmax(trained.logits / self.evidence.split.temperature, axis=1)).sum(
-            axis=1
-        )
+        chances = softmax(trained.logits / self.evidence.split.temperature, axis=1)
+        entropy = entr(chances).sum(axis=1)
         floors = np.full(trained.forward.max() + 1, np.inf)
         np.minimum.at(floors, trained.forward[fit.used], entropy[fit.used])
         if lost.sum() > 20 and (entropy < floors[trained.forward] + self.tolerance)[lost].all():
@@ -343,10 +339,8 @@ class Still:
         yield Finding("tokens-masked", f"{text} Check the mask, and any clamp on the advantage.")
 
     def _greedy_rewards(self) -> Floats:
-        sampled, paid = (
-            self.evidence.sampled,
-            np.zeros((len(self.evidence.seen.tables), len(tree.PROMPTS))),
-        )
+        sampled = self.evidence.sampled
+        paid = np.zeros((len(self.evidence.seen.tables), len(tree.PROMPTS)))
         for version, index in np.ndindex(paid.shape):
             table, prompt, words = self.evidence.seen.tables[version], tree.PROMPTS[index], ""
             for _ in range(self.evidence.sampled.rollout.t.max() + 1):

@@ -2,17 +2,17 @@
 
 import tempfile
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from tabpg.arrays import amount, whole
-from tabpg.auditing.api import Audit, crashed
-from tabpg.auditing.language.judging import Outline, judge
+from tabpg.auditing.language.judging import judge
 from tabpg.auditing.language.naming import EXPECTED
-from tabpg.auditing.language.recording import OutOfSight, Transcript
+from tabpg.auditing.language.recording import Transcript
+from tabpg.auditing.report import Report, Unseen
 from tabpg.auditing.running import SECONDS, Ending, Outcome
-from tabpg.errors import TabpgError, suggest
+from tabpg.auditing.verdict import Audit, checked_options
+from tabpg.checks.options import names_in
+from tabpg.errors import TabpgError
 from tabpg.estimators.base import function_name
 
 if TYPE_CHECKING:
@@ -63,11 +63,9 @@ def audit_llm(
     """
     if not callable(train):
         raise TabpgError(f"train is {train!r}; it must be a function of one argument, the task.")
-    if expect is not None and (not isinstance(expect, str) or expect not in EXPECTED):
-        raise TabpgError(f"expect is {expect!r}. {suggest(str(expect), EXPECTED)}")
+    seconds, seed = checked_options(expect, list(EXPECTED), seconds, seed)
     if not (find_spec("torch") and find_spec("transformers")):
         raise TabpgError("audit_llm needs transformers. Run: pip install torch transformers")
-    seconds, seed = amount(seconds, "seconds"), whole(seed, "seed", 0)
     from tabpg.auditing.language.experiment import Experiment
     from tabpg.auditing.language.task import TaskSource
 
@@ -75,30 +73,18 @@ def audit_llm(
         probe = TaskSource(architecture, folder, seed)
         experiment = Experiment(train, probe, seed)
         outcome = experiment.run(seconds)
-    seen = experiment.recording
-    report, doubts = Outline(list(seen.findings)), _doubts(seen, outcome)
+    seen, allowed = experiment.recording, names_in(allow)
+    report = Report(seen.findings, fields={"method": _method(seen)})
     try:
         if seen.rows and outcome.ending != Ending.CRASHED:
             judge(seen, probe.rewards, EXPECTED.get(expect or ""), report)
-    except OutOfSight as reason:
-        doubts.insert(0, str(reason))
-    verdict = LanguageAudit.of(
-        function_name(train),
-        report.description,
-        report.findings,
-        allow=[allow] if isinstance(allow, str) else list(allow),
-        method=_method(seen),
-        found=report.found,
-        notes=tuple(report.notes),
-        not_exercised=(*report.not_exercised, _OUT_OF_SIGHT),
-        **report.fields,
-    )
-    if outcome.ending == Ending.CRASHED:
-        return crashed(verdict.name, outcome)
-    if verdict.ok and (doubts or not report.description):
-        reasons = tuple(doubts[:1]) or ("The faults that are allowed hide its advantages.",)
-        return replace(verdict, status="inconclusive", variants=(), scale=None, remarks=reasons)
-    return verdict
+    except Unseen as reason:
+        report.doubts.append(str(reason))
+    report.not_exercised.append(_OUT_OF_SIGHT)
+    # What could not be explained is likely to follow from a fault, if there is one.
+    is_wrong = report.faults.difference(allowed)
+    report.doubts = [] if is_wrong else [*report.doubts, *_doubts(seen, outcome)][:1]
+    return LanguageAudit.concluded(function_name(train), report, outcome, allowed)
 
 
 def _doubts(seen: Transcript, outcome: Outcome) -> list[str]:

@@ -84,9 +84,7 @@ def _mean_weights(
     kept = ~Drop.CUT_EPISODE.steps(steps) if how.dropped else steps.mask
     lengths = total(steps.episode, kept | how.counts_dropped)
     x, dx = np.ones(1), np.ones(1)
-    own = ratio_or_zero(kept, lengths if how.divisor == Divisor.LENGTH else np.ones(len(kept)))[
-        :, None
-    ]
+    own = ratio_or_zero(kept, lengths if how.divisor == Divisor.LENGTH else 1)[:, None]
     if how.divisor not in (Divisor.NONE, Divisor.LENGTH):
         x, dx = np.polynomial.legendre.leggauss(_POINTS)
         x, dx = (x + 1) / 2, dx / 2 * n * formula.groups
@@ -117,7 +115,6 @@ def _mean_weights(
             elif how.deviation != Scope.NONE:
                 values /= np.sqrt(np.average((paid - overall) ** 2, weights=counted))
             tokens = np.flatnonzero(at)[level == index]
-            advantage[tokens], factor[tokens] = (
-                own[tokens] @ ([values, 1 + 0 * values] @ joint).T
-            ).T
+            advantage[tokens] = own[tokens] @ (values @ joint)
+            factor[tokens] = own[tokens] @ joint.sum(axis=0)
     return advantage, factor

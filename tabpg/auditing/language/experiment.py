@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tabpg.auditing.language import tree
 from tabpg.auditing.language.hooks import HALF, Hooks
 from tabpg.auditing.language.recording import Pass, Stage, Transcript
 from tabpg.auditing.language.task import Model, Task, TaskSource, backbone_of
-from tabpg.auditing.optimisers import OptimiserStep, OptimiserWatch, ancestors
+from tabpg.auditing.optimisers import OptimiserStep, OptimiserWatch
 from tabpg.auditing.patches import Function, Patches
 from tabpg.auditing.running import Ending, Enough, Outcome, run_guarded
+from tabpg.auditing.tensors import ancestors
 from tabpg.checks.diagnosis.findings import Finding
 
 _MAX_RUNS, _MAX_UPDATES_PER_STAGE = 40, 160
@@ -63,7 +63,6 @@ class Experiment:
 
     def _run_once(self, run: int) -> None:
         self._origins: dict[torch.Tensor, torch.Tensor] = {}
-        self._given: dict[torch.Tensor, torch.Tensor] = {}
         self._passes = len(self.recording.passes)
         self._policy: Model = None
         self._backwards = self.recording.updates << 20  # so that no two runs share a number
@@ -97,10 +96,6 @@ class Experiment:
             self.recording.has_autocast |= arguments[-1]
             original(*arguments[:-1], arguments[-1] and self._keeps_autocast)
 
-        def keep_given(optimiser: Any, *_: object) -> None:
-            parameters = [p for group in optimiser.param_groups for p in group["params"]]
-            self._given = {p: p.grad.clone() for p in parameters if p.grad is not None}
-
         patches.on_import(
             "transformers.trainer",
             lambda module: patches.wrap(module.Trainer, "train", start_afresh),
@@ -108,7 +103,6 @@ class Experiment:
         patches.on_import("accelerate.accelerator", in_accelerate)
         patches.wrap(torch, "set_autocast_enabled", set_autocast)
         patches.enter_context(torch.compiler.set_stance("force_eager"))
-        patches.callback(register_optimizer_step_pre_hook(keep_given).remove)
 
     def _before_first(self, backbone: Model) -> None:
         if self._moved_first and self.stage > Stage.STILL:
@@ -126,7 +120,7 @@ class Experiment:
     def _on_step(self, step: OptimiserStep) -> None:
         step.undo()
         seen, hooks = self.recording, self._hooks
-        held = {p for group in step.optimiser.param_groups for p in group["params"]}
+        held = set(step.parameters)
         graded = [each for each in seen.passes[self._passes :] if each.gradients]
         passes = [each for each in graded if held.intersection(self._parameters(each.backbone))]
         if not passes:
@@ -141,7 +135,7 @@ class Experiment:
             seen.stages.append(self.stage if self._origins else Stage.STILL)
         if seen.stray or not all(np.isfinite(row.gradient).all() for row in seen.rows[first:]):
             raise Enough
-        if self._recomputed < _RECOMPUTED_UPDATES and any(map(torch.any, self._given.values())):
+        if self._recomputed < _RECOMPUTED_UPDATES and any(map(torch.any, step.given.values())):
             self._recomputed += 1
             self._compare_gradients(step, passes, first)
         hooks.era = seen.updates
@@ -205,7 +199,7 @@ class Experiment:
     def _compare_gradients(self, step: OptimiserStep, passes: list[Pass], first: int) -> None:
         """The optimiser must be given what was read at the logits, sent through a clean pass."""
         seen, rows = self.recording, self.recording.rows[first:]
-        parameters = [p for p in self._parameters(self._policy) if p in self._given]
+        parameters = [p for p in self._parameters(self._policy) if p in step.given]
         with torch.enable_grad():
             logits = self._hooks.clean_logits(self._policy)[:, tree.LIVE]
 
@@ -228,7 +222,7 @@ class Experiment:
 
         if not parameters or not logits.requires_grad:
             return
-        right, computed, given = sent_back(0), flat(step.gradients), flat(self._given)
+        right, computed, given = sent_back(0), flat(step.gradients), flat(step.given)
         if not apart(right, given) or not right.any():
             return
         later = sorted({each.backward for each in passes})[1:]

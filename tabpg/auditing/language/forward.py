@@ -11,9 +11,11 @@ from scipy.special import softmax
 
 from tabpg.arrays import Flags, Floats, Integers
 from tabpg.auditing.language import tree
-from tabpg.auditing.language.recording import Draw, OutOfSight, Pass, Stage, Transcript
+from tabpg.auditing.language.recording import Draw, Pass, Stage, Transcript
 from tabpg.auditing.language.tree import Span
+from tabpg.auditing.report import Unseen
 from tabpg.checks.diagnosis.findings import Finding
+from tabpg.checks.formulas.heads import excess_likelihood
 
 _SIGMAS = 5
 FAULTS = {
@@ -122,7 +124,7 @@ def judge_sampler(seen: Transcript) -> SamplerReading:
     if misfit > 3 * seen.tolerance:
         each = ([draw.call == call for draw, *_ in drawn] for call in versions)
         if max(_slope(logits[rows], chances[rows])[1] for rows in each) < 3 * seen.tolerance:
-            raise OutOfSight("The sampler's temperature changes. Hold it constant for the audit.")
+            raise Unseen("The sampler's temperature changes. Hold it constant for the audit.")
         for column, name in ((0, "first"), (-2, "last but one")):
             others = [p.source.logits[p.span.row].take(column, 0, mode="wrap") for _, p, _ in drawn]
             if _slope(np.array(others), chances)[1] < 3 * seen.tolerance:
@@ -147,10 +149,7 @@ def judge_sampler(seen: Transcript) -> SamplerReading:
 
 def judge_frequencies(logp: Floats, actions: Integers) -> list[Finding]:
     """A test of the sampled tokens against the scored policy, for when the draws are not seen."""
-    chances, taken = np.exp(logp), logp[np.arange(len(logp)), actions]
-    mean = (chances * logp).sum(axis=1)
-    spread = np.sqrt(((chances * logp**2).sum(axis=1) - mean**2).sum())
-    sigmas = (taken - mean).sum() / spread
+    sigmas = excess_likelihood(logp, actions)
     if np.mean(logp.argmax(axis=1) == actions) > 0.97 and sigmas > _SIGMAS:
         text = "Decoding is greedy, so no answer is sampled from the policy. Pass do_sample=True."
         return [Finding("greedy-sampling", text)]

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 import transformers
 
-from tabpg.arrays import Floats
 from tabpg.auditing.language import tree
 from tabpg.auditing.language.recording import Answer, Draw, Pass, Transcript
 from tabpg.auditing.language.task import END_TOKEN, Model, TaskSource, backbone_of, hidden_states
 from tabpg.auditing.patches import Function, Patches
 from tabpg.auditing.running import Enough
+from tabpg.auditing.tensors import numbers
 from tabpg.checks.diagnosis.findings import Finding
 from tabpg.errors import TabpgError
 
@@ -57,7 +57,8 @@ class Hooks:
         self._paused = False
         self._head = probe.model.get_output_embeddings().weight.detach() * probe.logit_scale
         # The rows of tokens that are never drawn are all parallel to the padding's.
-        self._inverse = np.linalg.pinv(_array(self._head[: tree.LIVE.stop]))
+        self._inverse = np.linalg.pinv(numbers(self._head[: tree.LIVE.stop]))
+        self._signature = inspect.signature(type(backbone_of(probe.model)).forward)
         patches.wrap(type(probe.model), "forward", self._model_forward)
         patches.wrap(type(backbone_of(probe.model)), "forward", self._backbone_forward)
         patches.wrap(torch, "multinomial", self._draw)
@@ -120,7 +121,7 @@ class Hooks:
             kept = more.get("logits_to_keep")
             if not isinstance(kept, torch.Tensor):
                 start = self._last.ids.shape[1] - logits.shape[1]
-                self._last.logits[:, start:] = _array(logits)
+                self._last.logits[:, start:] = numbers(logits)
                 self._tap(self._last, logits, start, is_direct=True)
         return output
 
@@ -132,7 +133,7 @@ class Hooks:
         if self.first is None:
             self.first = backbone
             self._before_first(backbone)
-        given = inspect.signature(original).bind(backbone, *rest, **more).arguments
+        given = self._signature.bind(backbone, *rest, **more).arguments
         cache, state = given.get("past_key_values", given.get("cache")), torch.get_rng_state()
         past = int(getattr(cache, "get_seq_length", int)())
         output = original(backbone, *rest, **more)
@@ -149,9 +150,9 @@ class Hooks:
             self.era,
             torch.is_grad_enabled(),
             ids,
-            mask=_array(mask) > 0 if getattr(mask, "ndim", 0) == 2 else None,
-            positions=np.broadcast_to(_array(positions).astype(int), (4, *ids.shape))[0],
-            logits=_array(hidden) @ _array(self._head).T,
+            mask=numbers(mask) > 0 if getattr(mask, "ndim", 0) == 2 else None,
+            positions=np.broadcast_to(numbers(positions).astype(int), (4, *ids.shape))[0],
+            logits=numbers(hidden) @ numbers(self._head).T,
             is_random=not torch.equal(state, torch.get_rng_state()),
             began_bare=bool(np.isin(ids[:, -1], _PROMPT_IDS).any())
             and not np.isin(ids, _WORD_IDS).any(),
@@ -195,13 +196,14 @@ class Hooks:
     ) -> None:
         if (backward := self._backward()) is None or gradient is None:
             return
-        found = _array(gradient)
+        found = numbers(gradient)
         if not is_direct:  # A fused loss has no logits, but the head's matrix can be inverted.
             solved = found @ self._inverse
-            left = found - solved @ _array(self._head[: tree.LIVE.stop])
+            left = found - solved @ numbers(self._head[: tree.LIVE.stop])
             if np.linalg.norm(left) > 0.1 * np.linalg.norm(found):
                 return  # It came through some other head, such as a critic's.
-            found = np.pad(solved, [(0, 0), (0, 0), (0, tree.VOCABULARY - tree.LIVE.stop)])
+            found = np.zeros((*solved.shape[:2], tree.VOCABULARY))
+            found[..., : tree.LIVE.stop] = solved
         source.gradients.append((start, is_direct, found))
         source.backward = backward
 
@@ -213,7 +215,7 @@ class Hooks:
         """Draws use the audit's own generator, so that a program with a fixed seed varies."""
         if self._last is None or not self._is_drawing or input.shape[-1] > tree.VOCABULARY:
             return original(input, *rest, **more)
-        seen, smallest = _array(input).reshape(-1, input.shape[-1]), torch.finfo(input.dtype).tiny
+        seen, smallest = numbers(input).reshape(-1, input.shape[-1]), torch.finfo(input.dtype).tiny
         self._recording.draws.append(
             Draw(copy(self._last), seen, smallest, self._call, self._top_k)
         )
@@ -230,7 +232,3 @@ def _extends(previous: Pass, part: Pass) -> bool:
     return same == (part.backbone, part.version, part.is_graded, -1) and np.array_equal(
         previous.ids, part.ids[:, :-1]
     )
-
-
-def _array(tensor: torch.Tensor) -> Floats:
-    return tensor.detach().to("cpu", torch.float64, copy=True).numpy()

@@ -3,8 +3,7 @@
 Each step needs the earlier ones to be sound, so a later fault may show only once they are fixed.
 """
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 from scipy.special import log_softmax
@@ -12,7 +11,8 @@ from scipy.special import log_softmax
 from tabpg.auditing.language import bias, forward, naming, scores, tree
 from tabpg.auditing.language.advantages import Measurements, Still
 from tabpg.auditing.language.movement import Moved, Penalty
-from tabpg.auditing.language.recording import OutOfSight, Stage, Transcript
+from tabpg.auditing.language.recording import Stage, Transcript
+from tabpg.auditing.report import Report, Unseen
 from tabpg.checks.diagnosis.findings import Finding
 from tabpg.checks.diagnosis.numbers import figure, listed
 from tabpg.checks.formulas.algorithms import Algorithm
@@ -22,6 +22,7 @@ from tabpg.checks.formulas.rollout import total
 
 Rewards = dict[tuple[str, str], float]
 _EXACT_TERMS = {scores.EXACT_KL: KL.K2.weights, scores.FORWARD_KL: KL.K3.weights}
+_UNNAMED = ("wrong-ratio-weight", "wrong-regulariser")
 _AGGREGATIONS = {
     Divisor.NONE: "a sum over each answer's tokens",
     Divisor.LENGTH: "a mean over each answer's tokens",
@@ -31,38 +32,25 @@ _AGGREGATIONS = {
 }
 
 
-@dataclass
-class Outline:
-    """`fields` are further attributes of the verdict."""
-
-    findings: list[Finding]
-    description: str = ""
-    found: dict[str, Any] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    not_exercised: list[str] = field(default_factory=list)
-    fields: dict[str, Any] = field(default_factory=dict)
-
-
-def judge(seen: Transcript, rewards: Rewards, expect: Algorithm | None, report: Outline) -> None:
-    """Fill in the report. It raises `OutOfSight` where it can go no further."""
+def judge(seen: Transcript, rewards: Rewards, expect: Algorithm | None, report: Report) -> None:
+    """Fill in the report. It raises `Unseen` where it can go no further."""
     if evidence := _measure(seen, rewards, report):
         _judge_weights(evidence, expect, report)
 
 
-def _measure(seen: Transcript, rewards: Rewards, report: Outline) -> Measurements | None:
-    findings = report.findings
+def _measure(seen: Transcript, rewards: Rewards, report: Report) -> Measurements | None:
     if not all(np.isfinite(row.gradient).all() for row in seen.rows):
         text = (
             "The gradient is NaN or infinite. The usual cause is a division by the standard "
             "deviation of a group whose rewards tie, with no ε, or by a count of 0 tokens, as "
             "when the end token is masked."
         )
-        findings.append(Finding("not-finite", text))
+        report.fault("not-finite", text)
         return None
     sampler = forward.judge_sampler(seen)
-    findings += sampler.findings
+    report.findings += sampler.findings
     if seen.stray:
-        findings.append(_unrewarded(len(seen.stray), len(seen.stray) + len(seen.rows)))
+        report.findings.append(_unrewarded(len(seen.stray), len(seen.stray) + len(seen.rows)))
         return None
     sampled, trained = scores.tabulate(seen, rewards, sampler.versions)
     firsts = np.flatnonzero(np.isin(sampled.answer, sampled.answer[trained.index]))
@@ -74,18 +62,20 @@ def _measure(seen: Transcript, rewards: Rewards, report: Outline) -> Measurement
             "log-probabilities are not detached, and cancel the new ones."
         )
         greedy = forward.judge_frequencies(log_softmax(old, axis=1), sampled.action[firsts])
-        findings += greedy if greedy and not sampler.versions else [Finding("no-gradient", text)]
+        report.findings += (
+            greedy if greedy and not sampler.versions else [Finding("no-gradient", text)]
+        )
         return None
     misplaced = list(scores.judge_positions(seen))
     is_scored = abs(trained.gradient).max(axis=1) > 0
     places = [(p, p.source.version) for p, s in zip(trained.places, is_scored, strict=True) if s]
-    findings += [*misplaced, *forward.judge_passes(seen, places, "scoring")]
+    report.findings += [*misplaced, *forward.judge_passes(seen, places, "scoring")]
     if any(each.name == "logits-off-by-one" for each in misplaced):
         return None
     split = scores.split_gradient(seen, sampled, trained, sampler.temperature or 1.0)
     _excuse_truncation(seen, sampler, trained, report)
     if split is None:
-        findings.append(scores.explain_score(sampled, trained))
+        report.findings.append(scores.explain_score(sampled, trained))
         return None
     report.found["temperature"] = round(split.temperature, 3)
     if (
@@ -96,15 +86,15 @@ def _measure(seen: Transcript, rewards: Rewards, report: Outline) -> Measurement
             f"It samples at temperature {sampler.temperature:.3g}, and scores at "
             f"{split.temperature:.3g}."
         )
-        findings.append(Finding("temperature-mismatch", text))
+        report.fault("temperature-mismatch", text)
     if not sampler.versions:
         report.not_exercised.append(
             "the sampler's probabilities, as it makes no call of torch.multinomial that could be "
             f"read (only the frequencies of {len(firsts)} tokens were tested)"
         )
-    if not findings:
+    if not report.findings:
         logp = log_softmax(old / split.temperature, axis=1)
-        findings += forward.judge_frequencies(logp, sampled.action[firsts])
+        report.findings += forward.judge_frequencies(logp, sampled.action[firsts])
     if any(
         seen.answers[i].version > sampler.versions.get(seen.answers[i].call, np.inf)
         and seen.stages[seen.answers[i].version] > Stage.STILL
@@ -113,7 +103,7 @@ def _measure(seen: Transcript, rewards: Rewards, report: Outline) -> Measurement
         text = (
             "The sampler is a copy whose weights lag the policy's. See that it is ever refreshed."
         )
-        findings.append(Finding("stale-sampler", text, practice=True))
+        report.practice("stale-sampler", text)
     return Measurements(seen, rewards, sampled, trained, split)
 
 
@@ -127,7 +117,7 @@ def _unrewarded(count: int, among: int) -> Finding:
 
 
 def _excuse_truncation(
-    seen: Transcript, sampler: forward.SamplerReading, trained: scores.Trained, report: Outline
+    seen: Transcript, sampler: forward.SamplerReading, trained: scores.Trained, report: Report
 ) -> None:
     """The scorer may cut off the same tokens as the sampler, and then has no gradient there."""
     if sampler.kept is None:
@@ -137,22 +127,22 @@ def _excuse_truncation(
     gradient = abs(trained.gradient[trained.gradient.any(axis=1)])
     cuts_answers = (gradient < 1e-5 * gradient.max(axis=1, keepdims=True)).any(axis=1).mean() > 0.2
     if cuts_answers or 0 < max(counts, default=0) <= sampler.kept < tree.VOCABULARY:
-        report.findings[:] = [each for each in report.findings if each.name != "sampler-truncated"]
+        report.withdraw("sampler-truncated")
     if cuts_answers:
-        raise OutOfSight("The scorer truncates its softmax too. Audit it with no top-k or top-p.")
+        raise Unseen("The scorer truncates its softmax too. Audit it with no top-k or top-p.")
 
 
-def _judge_weights(evidence: Measurements, expect: Algorithm | None, report: Outline) -> None:
+def _judge_weights(evidence: Measurements, expect: Algorithm | None, report: Report) -> None:
     seen = evidence.seen
-    is_sound = all(each.practice for each in report.findings)
+    is_sound = not report.faults
     if seen.has_critic:
-        raise OutOfSight("It trains a critic, so its advantages and its ratios are not judged.")
-    if any(each.name == "dropout" for each in report.findings):
+        raise Unseen("It trains a critic, so its advantages and its ratios are not judged.")
+    if "dropout" in report.faults:
         return  # Its noise is in every ratio, so no formula would fit.
     still = Still(evidence)
     if not still.fits:
         if Drop.TERMINATED in still.dropped:
-            report.findings.append(Finding("end-token-masked", "The end token has weight 0."))
+            report.fault("end-token-masked", "The end token has weight 0.")
         if is_sound:
             is_scattered = seen.scattered > 0.05 * len(seen.rows)
             scattered = [_unrewarded(seen.scattered, len(seen.rows))] if is_scattered else []
@@ -161,7 +151,7 @@ def _judge_weights(evidence: Measurements, expect: Algorithm | None, report: Out
     found = naming.scaled(still)
     report.findings += naming.departures(still, found, expect)
     moved = Moved(still, found.fit, found.unit)
-    if not (still.is_masked or any(each.name in forward.FAULTS for each in report.findings)):
+    if not (still.is_masked or report.faults & forward.FAULTS.keys()):
         moved.find_penalty()
         if moved.saw_penalty:
             moved.find_rule(naming.accepted_ratios(found, expect))
@@ -173,12 +163,16 @@ def _judge_weights(evidence: Measurements, expect: Algorithm | None, report: Out
             "The sampler is a copy with older weights than the policy's, and the loss does not "
             "correct for that. Sample from the policy, or take the ratio against that copy."
         )
-        report.findings[:] = [each for each in report.findings if each.name != "stale-sampler"]
+        report.withdraw("stale-sampler")
         moved.findings = [Finding("stale-sampler", text)]
-    if not is_sound:  # A difference with no name is likely to follow from the earlier fault.
-        moved.findings = [each for each in moved.findings if not each.name.startswith("wrong-r")]
-    is_unexplained = any(each.name.startswith("wrong-r") for each in moved.findings)
-    report.findings += (is_unexplained and forward.judge_unscored_passes(seen)) or moved.findings
+    unnamed = [each for each in moved.findings if each.name in _UNNAMED]
+    if unnamed and not is_sound:  # It may follow from the earlier fault, and it may not.
+        report.doubts.append(f"An allowed fault may or may not explain this: {unnamed[0].text}")
+        report.findings += [each for each in moved.findings if each not in unnamed]
+    else:
+        report.findings += (unnamed and forward.judge_unscored_passes(seen)) or moved.findings
+    if expect and moved.surrogate and moved.rule is None:
+        report.fault("other-algorithm", f"It uses {moved.surrogate}, and {expect.title} has none.")
     penalty = _exact_terms(evidence, found, report) or moved.penalty
     algorithm = naming.recognised(found, moved.rule.surrogate if moved.rule else None)
     _describe(algorithm, found, moved, penalty, report)
@@ -195,7 +189,7 @@ def _judge_weights(evidence: Measurements, expect: Algorithm | None, report: Out
         _state_bias(evidence, formula, report)
 
 
-def _exact_terms(evidence: Measurements, found: naming.Scaled, report: Outline) -> Penalty | None:
+def _exact_terms(evidence: Measurements, found: naming.Scaled, report: Report) -> Penalty | None:
     """The entropy bonus, and a KL that is summed over the vocabulary."""
     penalty, has_moved = None, ~evidence.at_stage(Stage.STILL)
     for name, column in evidence.split.terms.items():
@@ -205,12 +199,12 @@ def _exact_terms(evidence: Measurements, found: naming.Scaled, report: Outline) 
             report.found["entropy"] = float(f"{size:.3g}")
             if size < 0:
                 text = f"The entropy has the coefficient {figure(size)}, whose sign lowers it."
-                report.findings.append(Finding("flipped-entropy-sign", text))
+                report.fault("flipped-entropy-sign", text)
             continue
         penalty = Penalty(f"{name}, summed over the vocabulary", -size, _EXACT_TERMS[name])
         if size > 0:
             text = f"The KL term has the coefficient {figure(-size)}, whose sign raises it."
-            report.findings.append(Finding("flipped-kl-sign", text))
+            report.fault("flipped-kl-sign", text)
     return penalty
 
 
@@ -219,7 +213,7 @@ def _describe(
     found: naming.Scaled,
     moved: Moved,
     penalty: Penalty | None,
-    report: Outline,
+    report: Report,
 ) -> None:
     how, advantage = found.normalisation, found.fit.advantage
     name, title = algorithm.name, algorithm.title
@@ -274,7 +268,7 @@ def _describe(
     report.description = f"{title}{grouped}, with {'; '.join(parts)}"
 
 
-def _list_unreached(still: Still, found: naming.Scaled, moved: Moved, report: Outline) -> None:
+def _list_unreached(still: Still, found: naming.Scaled, moved: Moved, report: Report) -> None:
     steps, at = still.evidence.trained.rollout, still.evidence.trained.index
     reached = {
         "a KL term": moved.saw_penalty,
@@ -290,7 +284,7 @@ def _list_unreached(still: Still, found: naming.Scaled, moved: Moved, report: Ou
     report.not_exercised += [what for what, is_reached in reached.items() if not is_reached]
 
 
-def _state_bias(evidence: Measurements, formula: bias.Formula, report: Outline) -> None:
+def _state_bias(evidence: Measurements, formula: bias.Formula, report: Report) -> None:
     seen, how, penalty = evidence.seen, formula.normalisation, formula.penalty
     is_known = how.whitened_deviation == Scope.NONE and how.baseline != Scope.GROUP_STEPS
     if not is_known or set(how.dropped) - {Drop.CUT_EPISODE} or how.divisor == Divisor.MICRO_BATCH:

@@ -12,8 +12,9 @@ from scipy.special import expit
 from tabpg.arrays import Flags, Floats
 from tabpg.auditing.language.advantages import Still
 from tabpg.auditing.language.forward import reference_eras
-from tabpg.auditing.language.recording import FULL_TOLERANCE, OutOfSight, Stage
+from tabpg.auditing.language.recording import FULL_TOLERANCE, Stage
 from tabpg.auditing.language.weighting import Weighting
+from tabpg.auditing.report import Unseen
 from tabpg.checks.diagnosis.findings import Finding
 from tabpg.checks.diagnosis.numbers import figure
 from tabpg.checks.diagnosis.ratios import RatioTable
@@ -21,7 +22,7 @@ from tabpg.checks.formulas.normalisation import Divisor, Drop, Scope
 from tabpg.checks.formulas.objectives import KL, RatioRule, Surrogate, sequence_ratios
 from tabpg.checks.formulas.rollout import Rollout, ratio_or_zero, total
 
-Term = Callable[[Rollout, Floats], Floats]
+KLWeights = Callable[[Rollout, Floats], Floats]
 _BETAS = np.outer([1, -1], 4.0 ** np.arange(-6, 1)).ravel()
 _LEAST_TOKENS = 25
 _NEAR = 0.17  # The usual clip does not act this close to a ratio of 1.
@@ -33,7 +34,7 @@ def _k3(k1: Floats) -> Floats:
 
 
 # Each term's weight on the score, and what is wrong with it.
-_IN_LOSS: list[tuple[str, Term, str | None]] = [
+_IN_LOSS: list[tuple[str, KLWeights, str | None]] = [
     *((kind, kind.weights, None) for kind in (KL.K3, KL.K2, KL.TO_GO, KL.EPISODE)),
     (KL.ABSOLUTE, KL.ABSOLUTE.weights, "It is the gradient of no KL. Use k2 or k3."),
     (
@@ -44,7 +45,7 @@ _IN_LOSS: list[tuple[str, Term, str | None]] = [
     ("k3 with the sign of its log flipped", lambda _, k1: -1 - np.exp(-k1), "k3 is r − 1 − log r."),
     ("k3, detached, in the advantage", lambda _, k1: _k3(k1), _MISPLACED),
 ]
-_IN_REWARD: list[tuple[str, Term, str | None]] = [
+_IN_REWARD: list[tuple[str, KLWeights, str | None]] = [
     *((kind, kind.weights, None) for kind in (KL.EPISODE, KL.TO_GO)),
     (KL.K2, KL.K2.weights, None),
     (
@@ -68,7 +69,7 @@ class Penalty:
 
     name: str
     beta: float
-    term: Term
+    term: KLWeights
     factors: Floats | float = 0.0
     in_reward: bool = False
     fault: str | None = None
@@ -138,9 +139,8 @@ class Moved:
         for advantage, added in self._stale_parts(used):
             size = np.sqrt(np.mean(advantage[used] ** 2))
             clear = used & (abs(advantage) > 0.05 * size)
-            if (
-                self.tolerance > FULL_TOLERANCE
-            ):  # Rounding would swamp the smaller part of a weight.
+            # Rounding would swamp the smaller part of a weight.
+            if self.tolerance > FULL_TOLERANCE:
                 part = abs(advantage) * np.minimum(self.ratios, 1)
                 clear &= (part > 0.3 * size) & (part > 2 * abs(added)) & (self.ratios > 0.3)
             factors = (self.weights - added)[clear] / advantage[clear]
@@ -157,7 +157,7 @@ class Moved:
             if self._is_smooth(clear, signs, factors):
                 return
         if self.still.varies:
-            raise OutOfSight(
+            raise Unseen(
                 "Each update has a scale of its own, which hides what is done with ratios."
             )
         self.findings += self._explain_stale(used) or max(outcomes)[2]
@@ -257,7 +257,7 @@ class Moved:
             )
             return Finding("stale-old-policy", text)
         if self.still.varies:
-            raise OutOfSight("Each update has a scale of its own, which hides the KL term.")
+            raise Unseen("Each update has a scale of its own, which hides the KL term.")
         gaps = (self.weights - self._policy_term()) / self.unit
         gaps = ratio_or_zero(gaps, self.fit.aggregation.factors)
         points = np.flatnonzero(used)[np.argsort(self.k1[used])][[0, used.sum() // 2, -1]]
@@ -287,10 +287,7 @@ class Moved:
             ways += [(term + added, constant), (term, before)]
         for advantage, extra in ways:
             if self.still.varies:
-                near, columns = (
-                    used & (abs(self.ratios - 1) < _NEAR),
-                    self._per_update(term),
-                )
+                near, columns = used & (abs(self.ratios - 1) < _NEAR), self._per_update(term)
                 target = (self.weights - extra) / self.ratios
                 is_told = total(self.steps.batch, near & self.steps.starts) > 3
                 yield columns @ np.linalg.lstsq(columns[near], target[near])[0] * is_told, extra
@@ -321,11 +318,8 @@ class Moved:
             self.constants = {"clip": round(rule.low, 3), "clip_high": round(float(rule.high), 3)}
         if rule.surrogate == Surrogate.GSPO and table.sequence is not None:
             table = replace(table, ratios=table.sequence)
-        sides = {"clip": (False, False), "clip_high": (True, True), "dual_clip": (False, True)}
-        for name, side in sides.items():
-            if edges := table.edges(*side):
-                low, high = sorted(abs(edge - (name != "dual_clip")) for edge in edges)
-                self.constants[name] = _roundest(low - self.tolerance, high + self.tolerance)
+        for name, (low, high) in table.brackets().items():
+            self.constants[name] = _roundest(low - self.tolerance, high + self.tolerance)
 
     def _is_smooth(self, at: Flags, signs: Floats, factors: Floats) -> bool:
         """SAPO's gate and VESPO's kernel, each with constants of its own for each sign."""

@@ -9,7 +9,7 @@ import numpy as np
 from tabpg.auditing.language import tree
 from tabpg.auditing.language.advantages import Still
 from tabpg.auditing.language.weighting import Weighting, count_within
-from tabpg.checks.diagnosis.findings import Finding
+from tabpg.checks.diagnosis.findings import FLIPPED_SIGN, Finding
 from tabpg.checks.diagnosis.normalising import MAX_EPSILON, judge_normalisation
 from tabpg.checks.diagnosis.numbers import figure
 from tabpg.checks.formulas.algorithms import ALGORITHMS, Algorithm
@@ -62,6 +62,9 @@ def _scales(still: Still, fit: Weighting) -> Iterator[tuple[int, Scaled]]:
         counts_dropped=mean.counts_dropped and mean.divisor != Divisor.LENGTH,
     )
     scale = float(fit.scales[fit.used].mean())
+    if still.varies:  # No one scale says anything of it.
+        yield 6 - how.ddof, Scaled(fit, how, scale, gain=1.0, factor=1.0)
+        return
     parts = int(np.median(count_within(steps.batch, trained.backward)))
     rows = float(np.median(total(steps.batch, steps.starts)))
     share = rows / float(np.median(total(whole.batch, whole.starts)))
@@ -76,7 +79,7 @@ def _scales(still: Still, fit: Weighting) -> Iterator[tuple[int, Scaled]]:
     lengths = (
         [1, tree.MAX_LENGTH, still.evidence.seen.limit] if how.divisor == Divisor.NONE else [1]
     )
-    for gain, length in product(gains, lengths) if not still.varies else ():
+    for gain, length in product(gains, lengths):
         found = Scaled(fit, how, scale / gain, gain, 1.0)
         factor = abs(found.unit) * length
         if abs(factor - 1) < 0.002 + still.tolerance / 2:
@@ -93,10 +96,7 @@ def _scales(still: Still, fit: Weighting) -> Iterator[tuple[int, Scaled]]:
                     "Divide by the count of all that one step accumulates."
                 )
                 yield 1, replace(found, factor=split, fault=Finding("accumulation-scale", text))
-    yield (
-        6 - how.ddof,
-        Scaled(fit, how, scale, 1.0, 1.0 if still.varies else float(f"{abs(scale):.4g}")),
-    )
+    yield 6 - how.ddof, Scaled(fit, how, scale, gain=1.0, factor=float(f"{abs(scale):.4g}"))
 
 
 def recognised(found: Scaled, surrogate: Surrogate | None = None) -> Algorithm:
@@ -145,7 +145,7 @@ def departures(still: Still, found: Scaled, expect: Algorithm | None) -> Iterato
         )
         yield Finding("close-rewards-distorted", text)
     if found.unit < 0:
-        yield Finding("flipped-sign", "Every weight has the opposite of the right sign.")
+        yield FLIPPED_SIGN
     if uneven := found.fit.aggregation.uneven:
         text = f"{uneven}, so the gradient depends on how the batch is split for accumulation."
         yield Finding("micro-batch-weights", f"{text} Divide by a count of the whole batch.")

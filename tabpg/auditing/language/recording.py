@@ -17,10 +17,6 @@ HALF_TOLERANCE = 0.03
 FULL_TOLERANCE = 1e-4
 
 
-class OutOfSight(Exception):
-    """Something that decides the verdict can't be seen. The message says what, and what to do."""
-
-
 class Stage(IntEnum):
     """Each stage brings in one more unknown."""
 
@@ -194,11 +190,8 @@ def _options(
     if source.mask is not None and span.words and not source.mask[span.row, span.start]:
         # A cut answer that is masked out may also be trimmed.
         cut = [words for words in tree.ANSWERS if len(words) == limit]
-        return [
-            [],
-            [],
-            [i for w in cut if w.startswith(span.words) for i in rewarded[span.prompt, w]],
-        ]
+        trimmed = [i for w in cut if w.startswith(span.words) for i in rewarded[span.prompt, w]]
+        return [[], [], trimmed]
     endings = [rewarded[span.prompt, span.words + word] for word in [*tree.WORDS, ""]]
     last = gradient[-1, tree.LIVE]
     complete = [*chain(*endings)] if len(span.words) == limit - 1 else endings[-1]

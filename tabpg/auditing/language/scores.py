@@ -89,7 +89,9 @@ def _trained(seen: Transcript, sampled: Sampled, starts: dict[int, int]) -> Trai
     records, places, gradients = [], [], []  # type: ignore[var-annotated]
     for row in seen.rows:
         source, length = row.source, lengths[row.answer]
-        gradient = np.pad(row.gradient[row.columns, tree.LIVE], [(0, 1), (0, 0)])[:length]
+        gradient = np.vstack([row.gradient[row.columns, tree.LIVE], np.zeros(len(tree.ACTIONS))])[
+            :length
+        ]
         first, at = firsts.setdefault((source.backward, row.answer), (source, len(records)))
         if first is not source and row.is_certain:  # One loss has two passes over this answer.
             gradients[at : at + length] = list(gradients[at : at + length] + gradient)
@@ -124,7 +126,7 @@ def judge_positions(seen: Transcript) -> Iterator[Finding]:
         rows.setdefault((row.source, row.span.row), []).append(row)
     shifts, before, after, limit = [], 0, 0, seen.limit
     for (source, index), own in rows.items():
-        gradient, ids = abs(own[0].gradient), np.pad(source.ids[index], (0, 2))
+        gradient, ids = abs(own[0].gradient), np.append(source.ids[index], [0, 0])
         is_live = gradient.max(axis=1) > 1e-6 * gradient.max()
         for column in np.flatnonzero(is_live & (gradient[:, 0] < gradient.max(axis=1) / 2)):
             shifts.append(ids[column : column + 3] == gradient[column].argmax())

@@ -189,9 +189,9 @@ class Search:
 
         for ddof in (0, 1) if shape.normalisation.standardises else (0,):
             yield (plain := fitted(ddof=ddof))
-            for power in (
-                (1, 2) if shape.normalisation.standardises and 1e-6 < plain.misfit < 0.2 else ()
-            ):
+            if not (shape.normalisation.standardises and 1e-6 < plain.misfit < 0.2):
+                continue
+            for power in (1, 2):
                 search = minimize_scalar(
                     lambda e, d=ddof, p=power: (
                         fitted(ddof=d, epsilon=e, epsilon_power=p).misfit ** 2

@@ -15,11 +15,10 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.jit import _builtins
 
 from tabpg.arrays import Floats
-from tabpg.auditing.optimisers import ancestors
 from tabpg.auditing.patches import Function, Patches
 from tabpg.auditing.recording import Family, Ratios, Score
+from tabpg.auditing.tensors import ancestors, numbers
 from tabpg.auditing.watching.heads import Heads, heads_above, normalised, same_policy
-from tabpg.auditing.watching.layers import numbers
 from tabpg.checks.formulas.rollout import ratio_or_zero
 
 _PASSED_THROUGH = ("torch.nn.functional", "torch._tensor", "tabpg.auditing")

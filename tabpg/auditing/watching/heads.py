@@ -10,10 +10,10 @@ import torch
 from torch import distributions, nn
 
 from tabpg.arrays import Floats, Integers
-from tabpg.auditing.optimisers import Node, ancestors
 from tabpg.auditing.patches import Function, Patches
 from tabpg.auditing.recording import IMPOSSIBLE, Family, Gradient, Score, SeenHead
-from tabpg.auditing.watching.layers import Layers, nearest_layers, numbers, source_of
+from tabpg.auditing.tensors import Node, ancestors, numbers
+from tabpg.auditing.watching.layers import Layers, nearest_layers, source_of
 
 _FAMILIES = {
     distributions.Categorical: Family.CATEGORICAL,

@@ -13,7 +13,6 @@ from torch._C import _functorch
 from torch.autograd.graph import GradientEdge
 
 from tabpg.arrays import Floats, Integers
-from tabpg.auditing.optimisers import Node, ancestors
 from tabpg.auditing.patches import Patches
 from tabpg.auditing.recording import (
     Gradient,
@@ -24,6 +23,7 @@ from tabpg.auditing.recording import (
     keys_of,
     sketches_of,
 )
+from tabpg.auditing.tensors import Node, ancestors, numbers
 
 _REORDERINGS = ("Index", "Transpose", "Permute", "Stack", "Flip", "Roll", "TBackward")
 _CONVOLUTIONS = {nn.Conv1d: 2, nn.Conv2d: 3, nn.Conv3d: 4}
@@ -205,10 +205,6 @@ def nearest_layers(start: Node) -> dict[Node, LayerCall]:
     """The last layers that a tensor went through."""
     nodes = ancestors(start, stop=lambda node: "layer" in node.metadata)
     return {node: node.metadata["layer"] for node in nodes if "layer" in node.metadata}
-
-
-def numbers(tensor: torch.Tensor) -> Floats:
-    return tensor.detach().to("cpu", torch.float64, copy=True).numpy()
 
 
 def _is_layer(module: nn.Module) -> bool:

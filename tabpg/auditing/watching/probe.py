@@ -48,7 +48,8 @@ class Lane:
         self.t = self.steps = self.resets = 0
         self.rollout = self.ticks = self.period = 0
         self.ended = self.terminated = self.overrun = self.ignores_limit = False
-        self.mask = np.ones(sum(action_sizes(env.action_space)), bool)
+        self.sizes = action_sizes(env.action_space)
+        self.mask = np.ones(sum(self.sizes), bool)
 
     def reset(self) -> tuple[Any, dict[str, Any]]:
         if self.probe.progress.idles and self.ended:
@@ -88,8 +89,8 @@ class Lane:
         return _TERMINATES if self.t >= _SHORTEST else 0
 
     def _observe(self) -> tuple[Any, dict[str, Any]]:
-        parts = [self._legal(size) for size in action_sizes(self.env.action_space)]
-        self.mask = np.concatenate(parts) if parts else self.mask
+        if max(self.sizes, default=0) > 2:
+            self.mask = np.concatenate([self._legal(size) for size in self.sizes])
         info = dict(self.info)
         if _MASK in info:
             info[_MASK] = self.mask.astype(np.asarray(info[_MASK]).dtype)

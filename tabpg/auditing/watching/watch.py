@@ -20,9 +20,10 @@ from tabpg.auditing.optimisers import OptimiserStep, OptimiserWatch
 from tabpg.auditing.patches import Patches
 from tabpg.auditing.recording import Event, Moment, Recording
 from tabpg.auditing.running import Enough, Outcome, run_guarded
+from tabpg.auditing.tensors import numbers
 from tabpg.auditing.watching.arithmetic import Arithmetic
 from tabpg.auditing.watching.heads import Heads
-from tabpg.auditing.watching.layers import Layers, numbers
+from tabpg.auditing.watching.layers import Layers
 from tabpg.auditing.watching.probe import EnvironmentProbe
 
 # How far a move takes the logits. Small ones come first, as a program may stop at a large KL.
@@ -53,7 +54,7 @@ def record(
 
         def seeded() -> None:
             torch.manual_seed(seed)
-            np.random.seed(seed % 2**32)  # noqa: NPY002
+            np.random.seed(seed)  # noqa: NPY002
             program()
 
         outcome = run_guarded(seeded, seconds)
@@ -122,10 +123,8 @@ class _Watch:
             kind = "terminated" if event.terminated else "truncated" if event.truncated else "open"
             self.edges[kind] += 1
         self.recording.rollout += 1
-        self.probe.progress.rollout, self.probe.progress.cuts = (
-            self.recording.rollout,
-            self.edges["open"],
-        )
+        self.probe.progress.rollout = self.recording.rollout
+        self.probe.progress.cuts = self.edges["open"]
         self.steps, self.rollout_steps = self.steps + self.new_steps, self.new_steps
         self.new_steps, self.last, self.scored, self.moved = 0, {}, set(), False
 
@@ -163,8 +162,7 @@ class _Watch:
     def _free_parameters(self, step: OptimiserStep) -> list[torch.Tensor]:
         """Those that are in no layer and no larger than an action, such as a log deviation."""
         owned = {parameter for layer in self.layers.seen for parameter in layer.parameters()}
-        parameters = [p for group in step.optimiser.param_groups for p in group["params"]]
-        small = [p for p in parameters if p.numel() <= len(self.recording.action_sizes)]
+        small = [p for p in step.parameters if p.numel() <= len(self.recording.action_sizes)]
         return [p for p in small if p.requires_grad and p not in owned]
 
     def _move(self, step: OptimiserStep, free: list[torch.Tensor]) -> None:

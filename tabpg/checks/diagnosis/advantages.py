@@ -1,17 +1,16 @@
 """What a set of measured weights is, and how it differs from an algorithm's."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
 
 import numpy as np
 
 from tabpg.arrays import Flags, Floats
-from tabpg.checks.diagnosis.findings import GENERAL, Finding
+from tabpg.checks.diagnosis.findings import FLIPPED_SIGN, GENERAL, Finding
 from tabpg.checks.diagnosis.normalising import (
+    NormalisationSearch,
     dropped_steps,
-    find_normalisation,
     judge_normalisation,
 )
 from tabpg.checks.diagnosis.numbers import TOLERANCE, Blocks, agree, differs, figure, multiple
@@ -22,7 +21,6 @@ from tabpg.checks.formulas.algorithms import Algorithm, Sum
 from tabpg.checks.formulas.normalisation import Divisor, Drop, Normalisation, Scope
 from tabpg.checks.formulas.rollout import Rollout, ratio_or_zero
 
-GIVEN = "the advantages that it is given"
 # By whether V(s) is subtracted, and whether λ is 1.
 _FAMILIES = {
     (True, False): ("GAE", Sum.GAE),
@@ -49,11 +47,9 @@ class Reading:
     lam: float | None = None
     raw: Floats | None = None  # the fitted recursion's advantages, at every step
 
-    def weights(self, rollout: Rollout, given: Floats | None = None) -> Floats:
-        """The weights that this reading gives to any rollout."""
-        use_given = given is not None and self.form.title == GIVEN
-        raw = given if given is not None and use_given else self.form.compute(rollout)
-        return self.scale * self.normalisation.apply(rollout, raw)
+    def weights(self, rollout: Rollout) -> Floats:
+        """The weights that this reading gives to a rollout."""
+        return self.scale * self.normalisation.apply(rollout, self.form.compute(rollout))
 
 
 def recognise(
@@ -62,12 +58,14 @@ def recognise(
     algorithm: Algorithm,
     tolerance: float = TOLERANCE,
     given: Floats | None = None,
+    misread: bool = True,
 ) -> Reading | None:
     """Match the weights to one of the algorithm's formulas, under any known normalisation.
 
     `weights` has one entry per step, of which those outside `rollout.mask` are ignored. `given`
     are advantages that the code may have used as they are. This suits groups, and code that is
-    sound. For a fault inside a sum over time, it gives None: go on to `measure_recursion`.
+    sound. With `misread` it also tries the commonest faults inside a sum over time. For any other
+    there, it gives None: go on to `measure_recursion`.
 
     >>> from tabpg.checks.formulas.algorithms import ALGORITHMS
     >>> rollout = Rollout.of([1, 2, 6, 5, 9, 2], [True] * 6, group=[0, 0, 0, 1, 1, 1])
@@ -77,22 +75,26 @@ def recognise(
     """
     weights, forms = np.where(rollout.mask, weights, 0), accepted_forms(algorithm, rollout)
     if given is not None:
-        forms.insert(0, Form(GIVEN, lambda _: given, whole=rollout.group is not None))
-    raws = [(form, form.compute(rollout)) for form in [*forms, *misread_forms(forms)]]
+        forms.insert(0, Form.of_given(given, rollout))
+    if misread:
+        forms += list(misread_forms(forms))
+    raws = [(form, form.compute(rollout)) for form in forms]
     plain = [pair for pair in raws if multiple(weights, pair[1] * rollout.mask, tolerance)]
+    search = NormalisationSearch(rollout, weights, tolerance)
     for form, raw in plain or raws:
-        if found := find_normalisation(rollout, raw, weights, tolerance):
+        if found := search.find(raw):
             return judged(rollout, Reading(form, found[0], found[1], ()), algorithm)
     return None
 
 
 def judged(rollout: Rollout, reading: Reading, algorithm: Algorithm) -> Reading:
     """The reading with its findings under this algorithm."""
-    given = reading.form.title == GIVEN
     findings = [*reading.form.findings]
-    findings += judge_normalisation(rollout, reading.normalisation, algorithm, given)
+    findings += judge_normalisation(
+        rollout, reading.normalisation, algorithm, reading.form.is_given
+    )
     if reading.scale < 0:
-        findings.append(Finding("flipped-sign", "Every weight has the opposite of the right sign."))
+        findings.append(FLIPPED_SIGN)
     return replace(reading, findings=tuple(findings))
 
 
@@ -145,7 +147,7 @@ def _fitted(
     symbol: str,
 ) -> Reading | None:
     weights = full[~rollout.holes]
-    recursion = BackwardSum(_without_holes(rollout), np.roll(rollout.holes, -1)[~rollout.holes])
+    recursion = BackwardSum(rollout[~rollout.holes], np.roll(rollout.holes, -1)[~rollout.holes])
     steps, gamma, lam = recursion.rollout, float(rollout.gamma[0]), float(rollout.lam[0])
     start = textbook(steps, gamma, lam, 1, True, True)
     fits = (
@@ -165,15 +167,11 @@ def _fitted(
             break
     raw = np.zeros(len(rollout.rewards))
     raw[~rollout.holes] = recursion.evaluate(differences.measured)
-    fitted, full = raw.copy(), np.zeros(len(raw))
-    full[~rollout.holes] = weights
-    found = find_normalisation(rollout, raw, full, 10 * tolerance)
+    fitted = raw.copy()
+    found = NormalisationSearch(rollout, full, 10 * tolerance).find(raw)
     if not found and guess and guess.baseline == Scope.NONE:
-        findings.append(
-            _unknown_statistics(
-                rollout, raw * replace(guess, divisor=Divisor.NONE).factors(rollout), full
-            )
-        )
+        factors = replace(guess, divisor=Divisor.NONE).factors(rollout)
+        findings.append(_unknown_statistics(rollout, raw * factors, full))
         guess = replace(guess, whitened_mean=Scope.NONE)
     if found and not findings:
         # A kind of step that is too rare for its coefficients to be told apart may still be off.
@@ -202,14 +200,6 @@ def _unknown_statistics(rollout: Rollout, raw: Floats, weights: Floats) -> Findi
         f"{figure(1 / spread)}, and m is the mean."
     )
     return Finding("wrong-scale", text)
-
-
-def _without_holes(rollout: Rollout) -> Rollout:
-    columns = {field.name: getattr(rollout, field.name) for field in fields(rollout)}
-    kept: dict[str, Any] = {
-        k: v[~rollout.holes] for k, v in columns.items() if isinstance(v, np.ndarray)
-    }
-    return replace(rollout, **kept)
 
 
 def _nuisances(
@@ -256,8 +246,7 @@ def _comparisons(
             if recover:
                 gamma = float(np.clip(ahead + carry * (1 - critic) if has_values else carry, 0, 1))
                 lam = float(np.clip(ratio_or_zero(carry, gamma), 0, 1))
-                steps = replace(r, gamma=np.full(len(r.last), gamma), lam=np.full(len(r.last), lam))
-                seen = BackwardSum(steps, recursion.before_hole)
+                seen = BackwardSum(r.at(gamma, lam), recursion.before_hole)
             for form, right in _sound_tables(seen, algorithm, critic, carry):
                 yield form, Differences(seen, table, right, slack, symbol), size * fit.scale
 

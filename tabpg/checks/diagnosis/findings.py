@@ -142,3 +142,6 @@ class Finding:
     name: str
     text: str
     practice: bool = False
+
+
+FLIPPED_SIGN = Finding("flipped-sign", "Every weight has the opposite of the right sign.")

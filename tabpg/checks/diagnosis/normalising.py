@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -38,47 +38,66 @@ def dropped_steps(rollout: Rollout, weights: Floats) -> tuple[Drop, ...]:
     return tuple(found)
 
 
-def find_normalisation(
-    rollout: Rollout, raw: Floats, weights: Floats, tolerance: float = TOLERANCE
-) -> tuple[Normalisation, float] | None:
-    """The plainest normalisation, and the constant, that give `weights` from `raw`, if any do.
+class NormalisationSearch:
+    """Finds what was done to raw advantages to give these weights.
 
     >>> rollout = Rollout.of([1, 2, 6, 5, 9, 2], [True] * 6, group=[0, 0, 0, 1, 1, 1])
     >>> centred = np.array([-2, -1, 3, -1 / 3, 11 / 3, -10 / 3])
-    >>> found, scale = find_normalisation(rollout, rollout.rewards, 2 * centred)
+    >>> found, scale = NormalisationSearch(rollout, 2 * centred).find(rollout.rewards)
     >>> found.baseline.name, round(scale, 9)
     ('GROUP', 2.0)
     """
-    weights, dropped = weights * rollout.mask, dropped_steps(rollout, weights)
-    sizeable = abs(raw) > 1e-3 * abs(raw).max()
-    plain = Normalisation(dropped=tuple(d for d in dropped if sizeable[d.steps(rollout)].any()))
-    if scale := multiple(weights, plain.apply(rollout, raw), tolerance):
-        return plain, scale
-    if not weights.any():
+
+    def __init__(self, rollout: Rollout, weights: Floats, tolerance: float = TOLERANCE) -> None:
+        self.rollout, self.weights, self.tolerance = rollout, weights * rollout.mask, tolerance
+        self._dropped = {drop: drop.steps(rollout) for drop in dropped_steps(rollout, weights)}
+        pairs = rollout.episode * (rollout.batch.max() + 1) + rollout.batch
+        self._episodes = Blocks(np.unique(pairs, return_inverse=True)[1])
+        # These are the same for most of the raw advantages that are tried.
+        self._factors = cache(lambda normalisation: normalisation.factors(rollout))
+        self._stages = cache(lambda affine: list(_stages(rollout, affine)))
+        self._aggregations = cache(self._with_factors)
+
+    def find(self, raw: Floats) -> tuple[Normalisation, float] | None:
+        """The plainest normalisation, and the constant, that give the weights, if any do."""
+        rollout, weights, tolerance = self.rollout, self.weights, self.tolerance
+        sizeable = abs(raw) > 1e-3 * abs(raw).max()
+        dropped = tuple(drop for drop, steps in self._dropped.items() if sizeable[steps].any())
+        plain = Normalisation(dropped=dropped)
+        if scale := multiple(weights, raw * self._factors(plain), tolerance):
+            return plain, scale
+        stages = self._stages(self._is_affine_in_episodes(raw, plain)) if weights.any() else []
+        if not stages:
+            return None
+        means, factors, squares = self._aggregations(plain)
+        shapes = np.array([each.advantages(rollout, raw)[0] for each in stages])
+        overlap = ratio_or_zero(((shapes * weights) @ factors.T) ** 2, shapes**2 @ squares.T)
+        misfits = np.sqrt(np.maximum(1 - overlap / (weights @ weights), 0))
+        # Among those that fit within rounding, a stable sort keeps the plainest first.
+        ranks = np.argsort(np.maximum(misfits, max(tolerance, 1e-7)), axis=None, kind="stable")
+        for i, j in zip(*np.unravel_index(ranks[:_REFINED], misfits.shape), strict=True):
+            if misfits[i, j] < _NEAR:
+                candidate = stages[i].aggregated_like(means[j])
+                if found := _refined(rollout, raw, weights, candidate, tolerance):
+                    return found
         return None
-    affine = _is_affine_in_episodes(rollout, raw, weights, plain, tolerance)
-    stages, (means, factors) = list(_stages(rollout, affine)), _with_factors(rollout, plain)
-    if not stages:
-        return None
-    shapes = np.array([each.advantages(rollout, raw)[0] for each in stages])
-    overlap = ratio_or_zero(((shapes * weights) @ factors.T) ** 2, shapes**2 @ (factors**2).T)
-    misfits = np.sqrt(np.maximum(1 - overlap / (weights @ weights), 0))
-    # Among those that fit within rounding, a stable sort keeps the plainest first.
-    ranks = np.argsort(np.maximum(misfits, max(tolerance, 1e-7)), axis=None, kind="stable")
-    for i, j in zip(*np.unravel_index(ranks[:_REFINED], misfits.shape), strict=True):
-        stage = stages[i]
-        candidate = replace(
-            means[j],
-            baseline=stage.baseline,
-            deviation=stage.deviation,
-            whitened_mean=stage.whitened_mean,
-            whitened_deviation=stage.whitened_deviation,
-        )
-        if misfits[i, j] < _NEAR and (
-            found := _refined(rollout, raw, weights, candidate, tolerance)
-        ):
-            return found
-    return None
+
+    def _with_factors(self, plain: Normalisation) -> tuple[list[Normalisation], Floats, Floats]:
+        means = list(aggregations(self.rollout, plain))
+        factors = np.array([each.factors(self.rollout) for each in means])
+        return means, factors, factors**2
+
+    def _is_affine_in_episodes(self, raw: Floats, plain: Normalisation) -> bool:
+        """Most normalisations shift and scale each episode as a whole: that is quick to test."""
+        blocks, weights = self._episodes, self.weights
+        for discounted in (False, True):
+            factors = self._factors(replace(plain, discounted=discounted))
+            column = blocks.without(raw * factors, factors)
+            column *= abs(column) > 1e-12 * abs(raw).max()
+            left = blocks.without(blocks.without(weights, factors), column)
+            if agree(weights - left, weights, self.tolerance):
+                return True
+        return False
 
 
 def judge_normalisation(
@@ -119,7 +138,7 @@ def _statistics(found: Normalisation, algorithm: Algorithm, given: bool) -> Iter
         elif not is_mean:
             if not (algorithm.standardised and scope == Scope.GROUP):
                 yield Finding("divided-by-group-deviation", f"It {act}, and should not.")
-        elif scope != Scope.GROUP or len(algorithm.sums) == 1 != algorithm.grouped:
+        elif scope != Scope.GROUP or (len(algorithm.sums) == 1 and not algorithm.grouped):
             yield Finding("same-batch-baseline", f"It {act}, the step's own included.")
     if (lacks_mean or algorithm.whitened) and not means and not given:
         yield Finding("baseline-missing", f"No mean is subtracted, and {algorithm.title} has one.")
@@ -151,22 +170,6 @@ def _aggregation(found: Normalisation, algorithm: Algorithm) -> Iterator[Finding
             yield Finding("divided-by-episode-length", text)
 
 
-def _is_affine_in_episodes(
-    rollout: Rollout, raw: Floats, weights: Floats, plain: Normalisation, tolerance: float
-) -> bool:
-    """Most normalisations shift and scale each episode as a whole, which is quick to rule out."""
-    pairs = rollout.episode * (rollout.batch.max() + 1) + rollout.batch
-    blocks = Blocks(np.unique(pairs, return_inverse=True)[1])
-    for discounted in (False, True):
-        factors = replace(plain, discounted=discounted).factors(rollout)
-        column = blocks.without(raw * factors, factors)
-        column *= abs(column) > 1e-12 * abs(raw).max()
-        left = blocks.without(blocks.without(weights, factors), column)
-        if agree(weights - left, weights, tolerance):
-            return True
-    return False
-
-
 def _stages(rollout: Rollout, affine: bool) -> Iterator[Normalisation]:
     none, together = Scope.NONE, rollout.has_batches
     if not affine:
@@ -192,7 +195,7 @@ def _stages(rollout: Rollout, affine: bool) -> Iterator[Normalisation]:
     for second, first in product(seconds, firsts):
         if second == (none, none) or set(first) <= {none, Scope.GROUP}:
             divides = (first[1], second[1]) != (none, none)
-            for ddof in range(1 + divides):
+            for ddof in (0, 1) if divides else (0,):
                 yield Normalisation(first[0], first[1], second[0], second[1], ddof)
 
 
@@ -215,13 +218,6 @@ def aggregations(rollout: Rollout, plain: Normalisation) -> Iterator[Normalisati
             )
 
 
-@lru_cache(maxsize=2)
-def _with_factors(rollout: Rollout, plain: Normalisation) -> tuple[list[Normalisation], Floats]:
-    """Each formula that is tried on a rollout needs the same ones."""
-    means = list(aggregations(rollout, plain))
-    return means, np.array([each.factors(rollout) for each in means])
-
-
 def _splits(rollout: Rollout) -> list[int]:
     if rollout.micro_batch is not None:
         return [0]
@@ -240,7 +236,7 @@ def _refined(
     if candidate.standardises:
         options = [replace(candidate, ddof=ddof) for ddof in (0, 1)]
         options += [
-            replace(each, epsilon=fit_epsilon(rollout, raw, weights, each, p), epsilon_power=p)
+            replace(each, epsilon=_fitted_epsilon(rollout, raw, weights, each, p), epsilon_power=p)
             for p, each in product((1, 2), tuple(options))
         ]
     fits = [(each, multiple(weights, each.apply(rollout, raw), tolerance)) for each in options]
@@ -248,7 +244,7 @@ def _refined(
     return min(found, key=lambda fit: abs(fit[1]) != 1, default=None)
 
 
-def fit_epsilon(
+def _fitted_epsilon(
     rollout: Rollout, raw: Floats, weights: Floats, candidate: Normalisation, power: int
 ) -> float:
     """With σ the deviation, (weights without ε / weights)ᵖ is a line in 1/σᵖ, whose slope is ε."""

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from tabpg.arrays import Flags, Floats, Integers
-from tabpg.checks.formulas.rollout import ratio_or_zero, total
+from tabpg.checks.formulas.rollout import ratio_or_zero
 
 # Output in float64 can carry the error of float32 work inside.
 TOLERANCE = 1e-5
@@ -18,7 +18,7 @@ _SUPERSCRIPTS = ("", "", "²", "³", "⁴", "⁵")
 def differs(actual: Floats, expected: Floats, tolerance: float = TOLERANCE) -> Flags:
     """The entries that differ by more than rounding, which grows with the typical entry too."""
     sizes = np.maximum(abs(actual), abs(expected))
-    typical = np.sqrt(np.mean(sizes**2)) if sizes.size else 0.0
+    typical = np.sqrt(np.vdot(sizes, sizes) / max(sizes.size, 1))
     return ~(abs(actual - expected) <= tolerance * (sizes + 2 * typical))
 
 
@@ -46,11 +46,12 @@ class Blocks:
 
     def slopes(self, rows: Floats, column: Floats) -> Floats:
         """For each entry of `rows`, which is (steps,) or (steps, k), its block's coefficient."""
-        shares = ratio_or_zero(column, np.bincount(self.ids, column**2)[self.ids])
+        sizes = np.bincount(self.ids, column**2)
         if rows.ndim == 1:
-            return total(self.ids, rows * shares)
-        members = sp.csr_array((shares, (self.ids, np.arange(len(column)))))
-        return np.asarray(members @ rows)[self.ids]
+            return ratio_or_zero(np.bincount(self.ids, rows * column), sizes)[self.ids]
+        # Each step is a column with one entry, in its block's row.
+        members = sp.csc_array((column, self.ids, np.arange(len(column) + 1)))
+        return ratio_or_zero(members @ rows, sizes[:, None]).take(self.ids, axis=0)
 
     def without(self, rows: Floats, column: Floats) -> Floats:
         """What is left of `rows` after the fit."""

@@ -74,14 +74,11 @@ class RatioTable:
         self, accepted: tuple[Surrogate, ...], clip: tuple[float, float] | None = None
     ) -> RatioRule:
         """The accepted rule that is nearest to the table."""
-        if clip:
-            accepted = tuple(
-                s for s in accepted if s not in (Surrogate.ON_POLICY, Surrogate.UNCLIPPED)
-            )
+        clipping = tuple(s for s in accepted if s not in (Surrogate.ON_POLICY, Surrogate.UNCLIPPED))
+        accepted = clipping if clip else accepted
         rule = self._rule()
         if rule is None or rule.surrogate not in accepted:
             unclipped = Surrogate.UNCLIPPED in accepted and not self._is(0.0).any()
-            clipping = [s for s in accepted if s not in (Surrogate.ON_POLICY, Surrogate.UNCLIPPED)]
             surrogate = Surrogate.UNCLIPPED if unclipped or not clipping else clipping[0]
             dual = 3.0 if surrogate == Surrogate.DUAL_CLIP else np.inf
             return RatioRule(surrogate, *(clip or self._usual_clip()), dual)
@@ -104,13 +101,26 @@ class RatioTable:
         kept = side & (distances < abs(np.log(outer)))
         return float(self.ratios[kept][distances[kept].argmax()] if kept.any() else 1), float(outer)
 
+    def brackets(self) -> dict[str, list[float]]:
+        """The bounds on each constant whose edge it shows: "clip", "clip_high" and "dual_clip"."""
+        found = {}
+        for name, side in {"clip": (False, False), "clip_high": (True, True)}.items():
+            if edges := self.edges(*side):
+                found[name] = sorted(abs(edge - 1) for edge in edges)
+        if edges := self.edges(positive=False, above=True):
+            found["dual_clip"] = list(edges)
+        return found
+
     def _is(self, values: Floats | float) -> Flags:
         return abs(self.factors - values) <= self.tolerance * np.maximum(np.abs(values), 0.05)
 
     def _off(self, rule: RatioRule) -> Flags:
-        by_sequence = rule.surrogate == Surrogate.GSPO and self.sequence is not None
-        ratios = self.sequence if by_sequence and self.sequence is not None else self.ratios
-        return ~self._is(rule.factors(ratios, self.signs))
+        return ~self._is(rule.factors(self._ratios_of(rule), self.signs))
+
+    def _ratios_of(self, rule: RatioRule) -> Floats:
+        if rule.surrogate == Surrogate.GSPO and self.sequence is not None:
+            return self.sequence
+        return self.ratios
 
     def _middle(self, positive: bool, above: bool, otherwise: float) -> float:
         edges = self.edges(positive, above)
@@ -173,8 +183,7 @@ class RatioTable:
 
     def _sentences(self, right: RatioRule) -> str:
         """One point of the table for each sign and side on which it is off."""
-        by_sequence = right.surrogate == Surrogate.GSPO and self.sequence is not None
-        ratios = self.sequence if by_sequence and self.sequence is not None else self.ratios
+        ratios = self._ratios_of(right)
         wanted, off, sentences = right.factors(ratios, self.signs), self._off(right), []
         for positive in (True, False):
             for typical in (0.5, 1.5):

@@ -127,10 +127,12 @@ class BackwardSum:
         coarse = [r.terminated, r.truncated, r.edge, self.before_hole]
         fine = [*coarse, r.last, r.starts, r.padding > 0, r.following(r.last) & r.packed]
         fine += [np.roll(r.last, 1), r.following(r.terminated), r.following(r.truncated) & ~r.done]
-        codes = [2 ** np.arange(len(flags)) @ np.array(flags, int) for flags in (coarse, fine)]
-        return np.unique(codes[0], return_inverse=True)[1], np.unique(
-            codes[1], return_inverse=True
-        )[1]
+
+        def numbered(flags: list[Flags]) -> Integers:
+            codes = 2 ** np.arange(len(flags)) @ np.array(flags, int)
+            return np.unique(codes, return_inverse=True)[1]
+
+        return numbered(coarse), numbered(fine)
 
 
 class _Problem:

@@ -13,6 +13,7 @@ from tabpg.checks.formulas import advantages as formulas
 from tabpg.checks.formulas.algorithms import Algorithm, Sum
 from tabpg.checks.formulas.rollout import Rollout
 
+_GIVEN = "the advantages that it is given"
 _LONGEST_N = 8
 _OUTER_TD = Finding(
     "td-on-lambda-return",
@@ -40,6 +41,15 @@ class Form:
     whole: bool = False
     findings: tuple[Finding, ...] = ()
     family: Sum = Sum.GAE
+
+    @classmethod
+    def of_given(cls, advantages: Floats, rollout: Rollout) -> "Form":
+        """The batch's own advantages, used as they are. They belong to this rollout alone."""
+        return cls(_GIVEN, lambda _: advantages, whole=rollout.group is not None)
+
+    @property
+    def is_given(self) -> bool:
+        return self.title == _GIVEN
 
 
 def accepted_forms(algorithm: Algorithm, rollout: Rollout) -> list[Form]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tabpg.arrays import Floats
 from tabpg.checks.diagnosis.advantages import Reading, measure_recursion, recognise
 from tabpg.checks.diagnosis.findings import Finding
-from tabpg.checks.diagnosis.normalising import find_normalisation
+from tabpg.checks.diagnosis.normalising import NormalisationSearch
 from tabpg.checks.diagnosis.numbers import agree, figure, multiple
 from tabpg.checks.diagnosis.sums import Form, accepted_forms
 from tabpg.checks.formulas.algorithms import ALGORITHMS, Algorithm, Sum
@@ -66,19 +66,16 @@ def judge_targets(
             Finding("stale-value-targets", "Each value target is V(s), and should be V(s) + A.")
         ]
     own = reading.normalisation if reading else Normalisation()
-    found = find_normalisation(rollout, raw, weights, 3 * tolerance)
+    found = NormalisationSearch(rollout, weights, 3 * tolerance).find(raw)
     same_scale = found and (
         not reading or own.standardises or abs(abs(found[1] / reading.scale) - 1) < 1e-3
     )
-    if found and same_scale and _stages(found[0]) == _stages(own):
+    if found and same_scale and found[0].scopes == own.scopes:
         return []
     stale = recognise(rollout, raw, ALGORITHMS["gae"], tolerance)
     if stale and not stale.form.findings:
-        what = (
-            f"{figure(stale.scale)} A"
-            if stale.normalisation == Normalisation()
-            else "a normalised A"
-        )
+        is_plain = stale.normalisation == Normalisation()
+        what = f"{figure(stale.scale)} A" if is_plain else "a normalised A"
         name = "wrong-value-targets" if stale.scale < 0 else "stale-value-targets"
         return [Finding(name, f"Each value target is V(s) + {what}, and should be V(s) + A.")]
     if multiple(raw, weights, tolerance):
@@ -89,8 +86,3 @@ def judge_targets(
     if any(each.name == "wrong-coefficient" for each in faults):
         return None
     return faults or None
-
-
-def _stages(normalisation: Normalisation) -> tuple[str, ...]:
-    n = normalisation
-    return n.baseline, n.deviation, n.whitened_mean, n.whitened_deviation

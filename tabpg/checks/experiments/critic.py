@@ -11,13 +11,12 @@ from tabpg.checks.diagnosis.findings import GENERAL, Finding
 from tabpg.checks.diagnosis.numbers import agree, figure, multiple
 from tabpg.checks.diagnosis.targets import is_swapped, judge_targets, sound_targets
 from tabpg.checks.experiments.impulses import explain
-from tabpg.checks.failing_episode import SideBySide
 from tabpg.checks.formulas import advantages as formulas
 from tabpg.checks.formulas.algorithms import Algorithm, Sum
-from tabpg.checks.formulas.rollout import Rollout
+from tabpg.checks.formulas.rollout import Rollout, joined
 from tabpg.checks.probes.outputs import Outputs
 from tabpg.checks.probes.survey import Survey
-from tabpg.checks.probes.trial import Trial, joined
+from tabpg.checks.probes.trial import Trial
 
 _ERRORS = Algorithm("critic", "the critic's error", (Sum.GAE, Sum.RETURNS_LESS_VALUES, Sum.N_STEP))
 _SYMBOL = "the critic's gradient"
@@ -34,9 +33,7 @@ def swapped_outputs(survey: Survey) -> Finding | None:
     finding = is_swapped(survey.rollout, survey.all_weights(), targets, survey.tolerance)
     if finding:
         trial = survey.trials[0]
-        survey.shown.append(
-            SideBySide(trial, _by_step(survey, "targets", [trial]), survey.weights(trial))
-        )
+        survey.show(trial, _by_step(survey, "targets", [trial]), survey.weights(trial))
     return finding
 
 
@@ -80,9 +77,7 @@ def read_targets(survey: Survey, reading: Reading | None) -> None:
         findings = [Finding("wrong-value-targets", found.text if found else "They are no return.")]
     survey.findings += findings
     if findings:
-        survey.shown.append(
-            SideBySide(shown, nearest.compute(first.rollout), actual, "value target")
-        )
+        survey.show(shown, nearest.compute(first.rollout), actual, "value target")
 
 
 def read_critic(survey: Survey) -> None:
@@ -96,11 +91,10 @@ def read_critic(survey: Survey) -> None:
     moved = [n for n in ATTACHED if not agree(slopes[n], _by_step(survey, n, [other]), tolerance)]
     if moved:
         text = f"The policy term sends a gradient into batch.{moved[0]}, and should send none."
-        survey.findings.append(Finding("advantage-not-detached", text))
-        survey.shown.append(
-            SideBySide(first, 0 * first.rewards, slopes[moved[0]], f"gradient in {moved[0]}")
-        )
+        survey.fault("advantage-not-detached", text)
+        survey.show(first, 0 * first.rewards, slopes[moved[0]], f"gradient in {moved[0]}")
     if "values" in moved:
+        survey.missed.append("a critic's loss, which the policy term's gradient hides")
         return
     errors, rollout = formulas.td_errors(first.rollout), first.rollout
     residual = errors - first.gamma * np.roll(errors * ~rollout.ends, 1)
@@ -110,11 +104,9 @@ def read_critic(survey: Survey) -> None:
     if leaks or multiple(slopes["values"], residual * rollout.mask, tolerance):
         through = f"batch.{leaks[0]}" if leaks else "the next step's value"
         text = f"The critic's target gets a gradient through {through}, and should get none."
-        survey.findings.append(Finding("target-not-detached", text))
+        survey.fault("target-not-detached", text)
         name = leaks[0] if leaks else "values"
-        survey.shown.append(
-            SideBySide(first, errors * (not leaks), slopes[name], f"gradient in {name}")
-        )
+        survey.show(first, errors * (not leaks), slopes[name], f"gradient in {name}")
         return
     if not slopes["values"].any():
         survey.missed.append("a critic's loss, as batch.values got no gradient")
@@ -140,4 +132,4 @@ def read_critic(survey: Survey) -> None:
         )
     survey.findings += findings
     if findings:
-        survey.shown.append(SideBySide(first, errors, slopes["values"], "gradient in values"))
+        survey.show(first, errors, slopes["values"], "gradient in values")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import compress
+from itertools import compress, product
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +44,7 @@ class Variable(NamedTuple):
     def raised(self, trial: Trial, size: float) -> Trial:
         rollout, changes = trial.rollout, {}
         if self.array == "junk":
-            return replace(trial, junk=trial.junk + size, given=trial.given)
+            return replace(trial, junk=trial.junk + size)
         if trial.calls.options.level == "loss":
             changes["given"] = trial.advantages
         changes[self.array] = (
@@ -112,10 +112,8 @@ def hidden_faults(survey: Survey) -> Iterator[Finding]:
     calls, rollout, base = trial.calls, trial.rollout, survey.weights(survey.trials[0])
 
     def response(step: int) -> Floats:
-        variable, call = (
-            Variable("", "rewards", np.arange(len(base)) == step),
-            int(calls.call[step]),
-        )
+        variable = Variable("", "rewards", np.arange(len(base)) == step)
+        call = int(calls.call[step])
         return (survey.weights(variable.raised(trial, 1), call) - base) * (calls.call == call)
 
     episode = int(calls.lengths.argmax())
@@ -126,13 +124,8 @@ def hidden_faults(survey: Survey) -> Iterator[Finding]:
         rises = np.diff(mixture, prepend=1) > tolerance / trial.gamma ** np.arange(len(steps))
         if shares[0] and (off := rises | (mixture < -tolerance)).any():
             k = int(off.argmax())
-            share, most = (
-                written(number, trial.gamma, trial.lam)
-                for number in (
-                    shares[k] / shares[0],
-                    max(trial.gamma * shares[k - 1] / shares[0], 0),
-                )
-            )
+            share = written(shares[k] / shares[0], trial.gamma, trial.lam)
+            most = written(max(trial.gamma * shares[k - 1] / shares[0], 0), trial.gamma, trial.lam)
             yield Finding(
                 "wrong-coefficient",
                 f"{_Episode(trial, episode, 0, 'A').title}: A0 takes {share} of r{k}, and a "
@@ -209,13 +202,8 @@ class _Episode:
         bent = off & ((np.ptp(got, axis=1) > slack) | (np.ptp(wanted, axis=1) > slack))
         if bent.any() and not (off & ~bent).any():
             which, step = np.argwhere(bent)[0]
-            return self._curve(
-                variables[which],
-                int(step),
-                actual,
-                expected,
-                np.ptp(got[which], axis=0)[step] > slack,
-            )
+            bends = np.ptp(got[which], axis=0)[step] > slack
+            return self._curve(variables[which], int(step), actual, expected, bends)
         entries = sorted(np.argwhere(off & ~bent).tolist(), key=lambda entry: -entry[1])
         write = partial(written, gamma=self.trial.gamma, lam=self.trial.lam)
         clauses = [
@@ -240,9 +228,7 @@ class _Episode:
             anchors = inside & (rollout.episode > rollout.episode[self.steps[0]] + 2)
         design = np.column_stack([base, np.ones(len(base))])[anchors]
         table = np.zeros((len(variables), len(_SIZES), len(self.steps)))
-        for (i, variable), (j, size) in (
-            (v, s) for v in enumerate(variables) for s in enumerate(_SIZES)
-        ):
+        for (i, variable), (j, size) in product(enumerate(variables), enumerate(_SIZES)):
             if whitens and (variable.steps & anchors).any():
                 continue
             raised = weigh(variable.raised(trial, size), self.call)
@@ -261,11 +247,7 @@ class _Episode:
             listed([figure(weigh(trial, self.call)[at]) for trial in trials])
             for weigh in (actual, expected)
         )
-        now = (
-            self.trial.advantages
-            if variable.array == "given"
-            else getattr(self.trial, variable.array)
-        )
+        now = getattr(self.trial, "advantages" if variable.array == "given" else variable.array)
         points = f"moved by {listed([figure(size) for size in sizes])}"
         if variable.steps.sum() == 1 and variable.array != "junk":
             points = f"at {listed([figure(now[variable.steps][0] + size) for size in sizes])}"

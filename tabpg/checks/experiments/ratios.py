@@ -11,7 +11,6 @@ from tabpg.checks.diagnosis.findings import GENERAL, Finding
 from tabpg.checks.diagnosis.numbers import agree, figure
 from tabpg.checks.diagnosis.ratios import RatioTable
 from tabpg.checks.experiments.impulses import explain
-from tabpg.checks.failing_episode import SideBySide
 from tabpg.checks.formulas import advantages as formulas
 from tabpg.checks.formulas.algorithms import Sum
 from tabpg.checks.formulas.objectives import RatioRule, Surrogate, sequence_ratios
@@ -86,7 +85,7 @@ def read_ratios(survey: Survey, reading: Reading | None) -> tuple[RatioRule | No
         own = np.exp(trial.log_ratios)
         own = sequence_ratios(trial.rollout, own) if right.surrogate == Surrogate.GSPO else own
         expected = weights * right.factors(own, sign * weights)
-        survey.shown.append(SideBySide(trial, expected, survey.weights(trial)))
+        survey.show(trial, expected, survey.weights(trial))
     return rule, findings
 
 
@@ -108,9 +107,10 @@ def read_traces(survey: Survey, reading: Reading | None) -> str:
         findings = table.explain((Surrogate.CISPO,), (1.0, 0.0))[1]
         # A fault in the sum bends this table too, into no shape that has a name.
         survey.findings += [each for each in findings if sound or each.name not in GENERAL]
-        survey.shown.append(SideBySide(paid, np.minimum(ratios, 1) * fresh * ends, weights * ends))
+        survey.show(paid, np.minimum(ratios, 1) * fresh * ends, weights * ends)
         return ""
     if reading is None or not sound:
+        survey.missed.append("the ratios inside its trace, which a fault in its sum hides")
         return ""
     full_step = any(each.name == "td-on-lambda-return" for each in reading.findings)
 
@@ -132,10 +132,10 @@ def read_traces(survey: Survey, reading: Reading | None) -> str:
     if agree(weights, formula(stale, rho, c, outer), 3 * survey.tolerance):
         _judge_targets(survey, stale, ratios * ~dropped, rho, c)
         return f", with ratios capped at {figure(rho)} on δ and at {figure(c)} in the trace"
-    survey.shown.append(SideBySide(stale, formula(stale, rho, c, outer), weights))
+    survey.show(stale, formula(stale, rho, c, outer), weights)
     found = explain(survey, lambda t, _: formula(t, rho, c, outer), reading.scale, trials=[stale])
     text = f"It is right on-policy, and no V-trace at other ratios. {found.text if found else ''}"
-    survey.findings.append(Finding("wrong-ratio-weight", text))
+    survey.fault("wrong-ratio-weight", text)
     return ""
 
 
@@ -152,4 +152,4 @@ def _judge_targets(survey: Survey, stale: Trial, ratios: Floats, rho: float, c: 
             f"At a step with the ratio {figure(ratios[step])}, its value target is "
             f"{figure(targets[step])}, and V-trace's is {figure(sound[0][step])}."
         )
-        survey.findings.append(Finding("wrong-value-targets", text))
+        survey.fault("wrong-value-targets", text)

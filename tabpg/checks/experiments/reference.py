@@ -16,7 +16,6 @@ from tabpg.checks.experiments.impulses import explain
 from tabpg.checks.experiments.ratios import stale_trials
 from tabpg.checks.experiments.regularisers import reference_k1
 from tabpg.checks.experiments.ties import close_rewards
-from tabpg.checks.failing_episode import SideBySide
 from tabpg.checks.probes.survey import Survey
 from tabpg.checks.probes.trial import Trial
 from tabpg.episodes.user_function import FunctionError
@@ -85,8 +84,7 @@ def _compare(survey: Survey, theirs: CheckedFunction) -> float:
     def by_step(
         user: CheckedFunction, name: str, factor: float, trial: Trial, only: int | None
     ) -> Floats:
-        steps = factor * run(user, trial, only)[name][trial.calls.cell]
-        return trial.head.split(steps)[0] if name == "slopes" else steps
+        return trial.on_score(factor * run(user, trial, only)[name][trial.calls.cell])
 
     scale = 0.0
     for situation in _situations(survey):
@@ -104,9 +102,7 @@ def _compare(survey: Survey, theirs: CheckedFunction) -> float:
                 actual = partial(by_step, survey.user, name, 1.0)
                 expected = partial(by_step, theirs, name, factor)
                 quantity = _QUANTITIES.get(name, f"gradient in {name}")
-                survey.shown.append(
-                    SideBySide(trial, expected(trial, None), actual(trial, None), quantity)
-                )
+                survey.show(trial, expected(trial, None), actual(trial, None), quantity)
                 if not situation.opening:
                     symbol = "target " if name == "targets" else "A"
                     found = explain(survey, expected, abs(factor), symbol, actual, [trial])
@@ -115,9 +111,7 @@ def _compare(survey: Survey, theirs: CheckedFunction) -> float:
             )
             return scale
     if scale < 0:
-        survey.findings.append(
-            Finding("flipped-sign", "It has the opposite sign to the reference.")
-        )
+        survey.fault("flipped-sign", "It has the opposite sign to the reference.")
     return scale
 
 

@@ -14,7 +14,6 @@ from tabpg.checks.diagnosis.normalising import aggregations
 from tabpg.checks.diagnosis.numbers import TOLERANCE, agree, best_scale, figure, multiple
 from tabpg.checks.experiments.ratios import RATIOS
 from tabpg.checks.experiments.weights import read_baseline
-from tabpg.checks.failing_episode import SideBySide
 from tabpg.checks.formulas.normalisation import Normalisation
 from tabpg.checks.formulas.objectives import KL, RatioRule
 from tabpg.checks.formulas.rollout import total
@@ -64,13 +63,7 @@ def mean_gradients(terms: list[Term], scale: float, trial: Trial) -> Any:
 
 def read_regularisers(survey: Survey, reading: Reading | None) -> list[Term]:
     own = reading.normalisation if reading else Normalisation()
-    policy = Normalisation(
-        discounted=own.discounted,
-        dropped=own.dropped,
-        divisor=own.divisor,
-        split=own.split,
-        counts_dropped=own.counts_dropped,
-    )
+    policy = Normalisation().aggregated_like(own)
     means = [policy, *aggregations(survey.trials[0].rollout, Normalisation(dropped=own.dropped))]
     trial = survey.trials[0]
     offset = survey.offset(trial) * survey.has_offset
@@ -87,10 +80,10 @@ def read_regularisers(survey: Survey, reading: Reading | None) -> list[Term]:
         kl = replace(kl, kl=KL.K1_PLUS_ONE)
     elif constant and survey.options.entropy and not terms:
         text = "Its entropy term is −log π of the action taken, whose gradient has the mean 0."
-        survey.findings.append(Finding("entropy-of-taken-action", text))
+        survey.fault("entropy-of-taken-action", text)
     elif constant:
         text = f"Each score also has the weight {figure(-constant.size)}, and in the formula has 0."
-        survey.doubts.append(Finding("extra-baseline", text))
+        survey.provisional.append(Finding("extra-baseline", text))
     return [*terms, *filter(None, [kl])]
 
 
@@ -115,13 +108,13 @@ def _read_offset(
             )
             if entropy is taken:
                 text = "Its entropy term is −π log π of the action taken alone."
-                survey.findings.append(Finding("entropy-of-taken-action", text))
+                survey.fault("entropy-of-taken-action", text)
             return list(filter(None, [bonus])), constant
     weights, left = head.split(offset)
     if agree(offset - left, offset, tolerance) and not (
         survey.options.entropy or survey.options.kl
     ):
-        read_baseline(survey, [t.head.split(survey.offset(t))[0] for t in survey.trials])
+        read_baseline(survey, [t.on_score(survey.offset(t)) for t in survey.trials])
         return [], None
     step = int(abs(offset).max(axis=1).argmax())
     actual, wanted = (", ".join(map(figure, each[step])) for each in (offset, head.entropy))
@@ -132,8 +125,8 @@ def _read_offset(
         text += f". It should be the entropy's gradient, ({wanted}), times one constant."
     else:
         text += ", and should be 0."
-    survey.findings.append(Finding("wrong-regulariser", text))
-    survey.shown.append(SideBySide(trial, 0 * weights, weights, "weight without rewards"))
+    survey.fault("wrong-regulariser", text)
+    survey.show(trial, 0 * weights, weights, "weight without rewards")
     return [Term(np.nan, means[0])], None
 
 
@@ -142,8 +135,7 @@ def _read_kl(survey: Survey, offset: Floats, means: list[Normalisation]) -> Term
     trial, tolerance = survey.trials[0], 10 * survey.tolerance
     k1, base = reference_k1(trial.calls), survey.weights(trial)
     # The added weights are a small difference of large ones, so the totals are what is compared.
-    moved = survey.output(replace(trial, k1=k1)) - offset
-    moved = moved if moved.ndim == 1 else trial.head.split(moved)[0]
+    moved = trial.on_score(survey.output(replace(trial, k1=k1)) - offset)
     if agree(moved, base, survey.tolerance):
         return None
     for mean, form in product(means, KL):
@@ -161,8 +153,8 @@ def _read_kl(survey: Survey, offset: Floats, means: list[Normalisation]) -> Term
         text = (
             "Each weight is multiplied by exp(log π − ref_logp), which should play no part in it."
         )
-        survey.findings.append(Finding("ratio-to-reference-policy", text))
-        survey.shown.append(SideBySide(trial, base, moved))
+        survey.fault("ratio-to-reference-policy", text)
+        survey.show(trial, base, moved)
         return None
     step = int(abs(moved - base).argmax())
     text = (
@@ -170,8 +162,8 @@ def _read_kl(survey: Survey, offset: Floats, means: list[Normalisation]) -> Term
         f"{figure(moved[step] - base[step])} to the weight. That follows no known estimate: k2 as "
         f"a loss would add {figure(-k1[step])} times its coefficient."
     )
-    survey.findings.append(Finding("wrong-regulariser", text))
-    survey.shown.append(SideBySide(trial, base - survey.options.kl * k1, moved))
+    survey.fault("wrong-regulariser", text)
+    survey.show(trial, base - survey.options.kl * k1, moved)
     return Term(np.nan, means[0], KL.K2)
 
 
@@ -192,7 +184,10 @@ def _penalised(trial: Trial, k1: Floats) -> Iterator[tuple[KL, Any]]:
 def judge_regularisers(
     survey: Survey, terms: list[Term], reading: Reading | None, scale: float, rule: RatioRule | None
 ) -> None:
-    """`scale` is the constant of the policy term, against which the coefficients are read."""
+    """`scale` is the constant of the policy term, against which the coefficients are read.
+
+    `rule` is its use of the ratio, or None if a fault would confuse the KL term's.
+    """
     options, named = survey.options, {finding.name for finding in survey.findings}
     trial = survey.trials[0]
     for is_kl, declared, noun in ((False, options.entropy, "entropy"), (True, options.kl, "KL")):
@@ -203,15 +198,13 @@ def judge_regularisers(
         text = f"The {noun} term has the coefficient {figure(size)}, and should have {declared:g}."
         slack, before = max(2e-3, 5 * survey.tolerance) * declared, len(survey.findings)
         if size < 0 < declared:
-            survey.findings.append(Finding(f"flipped-{noun.lower()}-sign", text))
+            survey.fault(f"flipped-{noun.lower()}-sign", text)
         if abs(abs(size) - declared) > slack:
-            survey.findings.append(Finding("undeclared-term", text))
+            survey.fault("undeclared-term", text)
         if len(survey.findings) > before or (term and term.kl in _ESTIMATES):
             k1 = reference_k1(trial.calls) if is_kl else np.ones(len(trial.rewards))
             actual = term.kl.weights(trial.rollout, k1) if term and term.kl else k1
-            survey.shown.append(
-                SideBySide(trial, declared * k1, size * actual, f"{noun} term's weight")
-            )
+            survey.show(trial, declared * k1, size * actual, f"{noun} term's weight")
         if term and reading:
             survey.findings += _judge_aggregation(term.aggregation, reading.normalisation, noun)
         if term and term.kl in _ESTIMATES:
@@ -225,7 +218,7 @@ def judge_regularisers(
             published = term.kl == KL.K3 and options.expect == "grpo"
             survey.findings.append(Finding("kl-estimate-as-loss", text, practice=published))
     if rule and terms and not any(term.in_reward or np.isnan(term.size) for term in terms):
-        _judge_when_stale(survey, terms, rule, named)
+        _judge_when_stale(survey, terms, rule)
 
 
 def _judge_aggregation(term: Normalisation, policy: Normalisation, noun: str) -> Iterator[Finding]:
@@ -240,21 +233,16 @@ def _judge_aggregation(term: Normalisation, policy: Normalisation, noun: str) ->
         yield Finding("wrong-regulariser", text)
 
 
-def _judge_when_stale(survey: Survey, terms: list[Term], rule: RatioRule, named: set[str]) -> None:
+def _judge_when_stale(survey: Survey, terms: list[Term], rule: RatioRule) -> None:
     """Away from a ratio of 1, a KL term may be weighed by the ratio, or clipped with it."""
     trial, kl = survey.trials[0], next((term for term in terms if term.kl), None)
-    if (
-        kl is None
-        or kl.kl is None
-        or "old_logp" not in survey.user.read
-        or named
-        or survey.options.level != "loss"
-    ):
+    has_ratio = survey.options.level == "loss" and "old_logp" in survey.user.read
+    if kl is None or kl.kl is None or not has_ratio:
         return
     ratios, k1 = np.resize(RATIOS[2:-3], len(trial.rewards)), reference_k1(trial.calls)
     stale = replace(trial, log_ratios=np.log(ratios), k1=k1)
     slopes = survey.unrewarded(stale) - sum(t.output(trial) for t in terms if t.kl is None)
-    actual, factors = trial.head.split(slopes)[0], -kl.size * kl.aggregation.factors(trial.rollout)
+    actual, factors = trial.on_score(slopes), -kl.size * kl.aggregation.factors(trial.rollout)
     shapes = [kl.kl.weights(trial.rollout, each) for each in (k1, k1 - np.log(ratios))]
     sound = [factors * s * f for s in shapes for f in (1, ratios, rule.factors(ratios, -s))]
     if not any(agree(actual, each, 30 * survey.tolerance) for each in sound):
@@ -263,4 +251,4 @@ def _judge_when_stale(survey: Survey, terms: list[Term], rule: RatioRule, named:
             f"At ratio {figure(ratios[step])} the KL term adds {figure(actual[step])} to the "
             f"weight, and should add {figure(sound[0][step])}, or that times the ratio."
         )
-        survey.findings.append(Finding("wrong-regulariser", text))
+        survey.fault("wrong-regulariser", text)

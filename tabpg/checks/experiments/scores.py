@@ -6,7 +6,6 @@ import numpy as np
 
 from tabpg.checks.diagnosis.findings import Finding
 from tabpg.checks.diagnosis.numbers import agree, differs, figure
-from tabpg.checks.failing_episode import SideBySide
 from tabpg.checks.probes.outputs import SOUND, Outputs, misreadings
 from tabpg.checks.probes.survey import Survey
 
@@ -19,8 +18,8 @@ def read_scores(survey: Survey) -> bool:
     first = survey.trials[0]
     if survey.options.level == "loss" and abs(survey.output(first)).max() < 1e-13:
         text = "Its gradient is 0 at every step, and should be A times the score. Is it detached?"
-        survey.findings.append(Finding("wrong-score", text))
-        survey.shown.append(SideBySide(first, first.advantages, 0 * first.advantages))
+        survey.fault("wrong-score", text)
+        survey.show(first, first.advantages, 0 * first.advantages)
         return False
     other = replace(first, chosen=Outputs.of(first.calls, seed=1))
     for scoring in (SOUND, *misreadings(survey.options)):
@@ -40,7 +39,7 @@ def read_scores(survey: Survey) -> bool:
         return False
     if scoring.fault:
         survey.findings.append(scoring.fault)
-        survey.shown.append(SideBySide(first, weights, survey.weights(first)))
+        survey.show(first, weights, survey.weights(first))
         survey.trials = [replace(trial, scoring=scoring) for trial in survey.trials]
     _read_padding(survey)
     return not scoring.shift
@@ -57,11 +56,9 @@ def _read_padding(survey: Survey) -> None:
                 f"The logits of {what} get a gradient of up to {figure(abs(slopes).max() / size)} "
                 "of the largest, and should get 0."
             )
-            survey.findings.append(Finding("padding-in-loss", text))
+            survey.fault("padding-in-loss", text)
             after = np.roll(abs(slopes).max(axis=1), -1)[trial.calls.cell]
-            survey.shown.append(
-                SideBySide(trial, 0 * after, after, f"gradient in the {what} after each step")
-            )
+            survey.show(trial, 0 * after, after, f"gradient in the {what} after each step")
             return
 
 
@@ -86,9 +83,9 @@ def _describe(survey: Survey, elsewhere: np.ndarray) -> None:
             f"policy and {figure(elsewhere[step])} under another. It should be the same, A."
         )
     # All-action estimators, and baselines that read the policy, are judged by their mean.
-    (survey.doubts if options.plain_logits else survey.findings).append(
+    (survey.provisional if options.plain_logits else survey.findings).append(
         Finding("wrong-score", text)
     )
     if options.level == "loss":
-        survey.shown.append(SideBySide(trial, trial.advantages, weights))
+        survey.show(trial, trial.advantages, weights)
         _read_padding(survey)

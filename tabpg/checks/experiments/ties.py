@@ -5,12 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from tabpg.arrays import Floats
-from tabpg.checks.diagnosis.advantages import GIVEN, Reading
-from tabpg.checks.diagnosis.findings import Finding
+from tabpg.checks.diagnosis.advantages import Reading
 from tabpg.checks.diagnosis.normalising import MAX_EPSILON
 from tabpg.checks.diagnosis.numbers import TOLERANCE, figure
 from tabpg.checks.experiments.weights import predicted
-from tabpg.checks.failing_episode import SideBySide
 from tabpg.checks.formulas.normalisation import Scope
 from tabpg.checks.formulas.rollout import total
 from tabpg.checks.probes.survey import Survey
@@ -30,15 +28,14 @@ def close_rewards(trial: Trial) -> tuple[Trial, Floats]:
     rollout = trial.rollout
     assert rollout.group is not None
     kind, raised = rollout.group % len(_GAPS), trial.calls.episode % trial.calls.size % 3 == 0
-    return replace(trial, rewards=(_LEVELS[kind] + _GAPS[kind] * raised) * rollout.ends), _GAPS[
-        kind
-    ]
+    gaps = _GAPS[kind]
+    return replace(trial, rewards=(_LEVELS[kind] + gaps * raised) * rollout.ends), gaps
 
 
 def read_ties(survey: Survey, reading: Reading) -> None:
     own, first = reading.normalisation, survey.trials[0]
     plain = own.whitened_mean == own.whitened_deviation == Scope.NONE and first.gamma == 1
-    if reading.form.title == GIVEN or own.baseline != Scope.GROUP:
+    if reading.form.is_given or own.baseline != Scope.GROUP:
         return
     if (
         not plain
@@ -53,8 +50,8 @@ def read_ties(survey: Survey, reading: Reading) -> None:
     if signal > _SIGNAL:
         text = f"A group whose rewards all tie gets weights of {figure(signal)}, and should get 0."
         if _lowers_precision(survey, first):
-            survey.findings.append(Finding("signal-from-tied-rewards", text))
-            survey.shown.append(SideBySide(trial, weights * (gaps > 0), weights))
+            survey.fault("signal-from-tied-rewards", text)
+            survey.show(trial, weights * (gaps > 0), weights)
         else:
             survey.notes.append(f"{text} That is rounding, at the precision that it was given.")
     misfits = {}
@@ -72,10 +69,8 @@ def read_ties(survey: Survey, reading: Reading) -> None:
             f"{figure(weights[step])}, and should have {figure(expected[step])}. No one ε gives "
             "the weights of all the close groups."
         )
-        survey.findings.append(Finding("close-rewards-distorted", text))
-        survey.shown.append(
-            SideBySide(trial, np.where(errors > _SLACK, expected, weights), weights)
-        )
+        survey.fault("close-rewards-distorted", text)
+        survey.show(trial, np.where(errors > _SLACK, expected, weights), weights)
 
 
 def _with_fitted_epsilon(

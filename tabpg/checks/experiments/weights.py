@@ -8,34 +8,33 @@ from typing import Any
 import numpy as np
 
 from tabpg.arrays import Floats, Integers
-from tabpg.checks.diagnosis.advantages import GIVEN, Reading, measure_recursion, recognise
+from tabpg.checks.diagnosis.advantages import Reading, measure_recursion, recognise
 from tabpg.checks.diagnosis.findings import Finding
 from tabpg.checks.diagnosis.numbers import agree, best_scale, differs, figure, multiple
 from tabpg.checks.diagnosis.sums import Form, accepted_forms, misread_forms
-from tabpg.checks.failing_episode import SideBySide
 from tabpg.checks.formulas.algorithms import Algorithm, Sum
 from tabpg.checks.formulas.normalisation import Divisor, Normalisation, Scope
-from tabpg.checks.formulas.rollout import Rollout, total
+from tabpg.checks.formulas.rollout import Rollout, joined, mean_within
 from tabpg.checks.options import Options
 from tabpg.checks.probes.batches import dense, unit_gradients
 from tabpg.checks.probes.calls import Calls
 from tabpg.checks.probes.survey import Survey
-from tabpg.checks.probes.trial import Trial, joined
+from tabpg.checks.probes.trial import Trial
 
 _WHITENING = ("whitened_mean", "whitened_deviation", "ddof", "epsilon", "epsilon_power")
 _NO_CRITIC = (Sum.RETURNS, Sum.EPISODE_RETURN)
-_GIVEN = Form(GIVEN, lambda rollout: rollout.rewards)
 
 
 def predicted(reading: Reading, trial: Trial) -> Floats:
-    return reading.weights(trial.rollout, trial.advantages if reading.form.title == GIVEN else None)
+    if reading.form.is_given:
+        reading = replace(reading, form=Form.of_given(trial.advantages, trial.rollout))
+    return reading.weights(trial.rollout)
 
 
-def recognised(survey: Survey, algorithm: Algorithm) -> Reading | None:
-    given = None
-    if survey.options.level == "loss" and "advantages" in survey.user.read:
-        given = np.concatenate([trial.advantages for trial in survey.trials])
-    return recognise(survey.rollout, survey.all_weights(), algorithm, survey.tolerance, given)
+def recognised(survey: Survey, algorithm: Algorithm, misread: bool = True) -> Reading | None:
+    takes_given = survey.options.level == "loss" and "advantages" in survey.user.read
+    weights, given = survey.all_weights(), survey.advantages if takes_given else None
+    return recognise(survey.rollout, weights, algorithm, survey.tolerance, given, misread)
 
 
 def read_weights(survey: Survey) -> Reading | None:
@@ -95,10 +94,8 @@ def _without_critic(survey: Survey) -> Reading | None:
     trials = [replace(t, values=0 * t.values, next_values=0 * t.values) for t in survey.trials[:1]]
     rollout, algorithm = trials[0].rollout, replace(survey.options.algorithm, sums=tuple(Sum))
     reading = recognise(rollout, survey.all_weights(trials), algorithm, survey.tolerance)
-    if reading and Scope.EPISODE in (
-        reading.normalisation.baseline,
-        reading.normalisation.deviation,
-    ):
+    own = reading.normalisation if reading else Normalisation()
+    if reading and Scope.EPISODE in (own.baseline, own.deviation):
         return replace(reading, exact=False)
     return None
 
@@ -112,9 +109,7 @@ def read_baseline(survey: Survey, offsets: list[Floats]) -> None:
     ids = [_histories(each.calls) for each in survey.trials]
 
     def follows(which: int) -> bool:
-        means = [
-            total(i[which], o) / total(i[which], o == o) for i, o in zip(ids, offsets, strict=True)
-        ]
+        means = [mean_within(i[which], each) for i, each in zip(ids, offsets, strict=True)]
         return agree(np.concatenate(means), np.concatenate(offsets), 1e-3)
 
     if follows(0):
@@ -125,7 +120,7 @@ def read_baseline(survey: Survey, offsets: list[Floats]) -> None:
     else:
         text += ". That changes with what comes after the step, so it is no baseline."
         finding = Finding("wrong-coefficient", text)
-    survey.doubts.append(finding)
+    survey.provisional.append(finding)
 
 
 def _histories(calls: Calls) -> tuple[Integers, Integers]:
@@ -154,11 +149,13 @@ def sound_readings(survey: Survey, rollout: Rollout) -> Iterator[Reading]:
     algorithm, level = survey.options.algorithm, survey.options.level
     forms = [form for form in accepted_forms(algorithm, rollout) if not form.findings]
     if level == "loss" and "advantages" in survey.user.read:
-        forms.insert(0, replace(_GIVEN, whole=survey.options.on_prompts))
-    if forms[0].title == GIVEN and ignores_rewards(survey):
+        forms.insert(
+            0, replace(Form.of_given(survey.advantages, rollout), whole=survey.options.on_prompts)
+        )
+    if forms[0].is_given and ignores_rewards(survey):
         forms = forms[:1]
     if not survey.user.read & {"values", "next_values"}:
-        forms = [f for f in forms if f.title == GIVEN or f.family in _NO_CRITIC] or forms
+        forms = [f for f in forms if f.is_given or f.family in _NO_CRITIC] or forms
     lenient = level == "loss" and not survey.options.strict and _minds_company(survey)
     divisors: list[Divisor] = [each for each in algorithm.divisors if each != Divisor.BATCH]
     if lenient:
@@ -166,39 +163,38 @@ def sound_readings(survey: Survey, rollout: Rollout) -> Iterator[Reading]:
     factor = leave_one_out_factor(survey.options)
     for form, divisor, discounted in product(forms, divisors, (False, True)):
         own = [Normalisation(discounted=discounted, divisor=divisor)]
-        if form.title != GIVEN and survey.options.on_prompts:
+        if not form.is_given and survey.options.on_prompts:
             spread = Scope.GROUP if algorithm.standardised else Scope.NONE
-            own = own[: not algorithm.grouped] + [
+            centred = [
                 replace(own[0], baseline=Scope.GROUP, deviation=spread, ddof=ddof)
-                for ddof in range(1 + algorithm.standardised)
+                for ddof in ((0, 1) if algorithm.standardised else (0,))
             ]
+            own = centred if algorithm.grouped else own + centred
         if algorithm.whitened:
             own = [replace(own[0], whitened_mean=Scope.STEPS, whitened_deviation=Scope.STEPS)]
         if not discounted or (rollout.gamma != 1).any():
-            yield from (
-                Reading(form, each, 1.0 if form.title == GIVEN else factor, ()) for each in own
-            )
+            yield from (Reading(form, each, 1.0 if form.is_given else factor, ()) for each in own)
+
+
+def usual_scales(scales: dict[str, float]) -> list[float]:
+    """1, and those of the named constants that owe nothing to the size of a group."""
+    return [1.0, *(value for name, value in scales.items() if "K" not in name)]
 
 
 def nearest_reading(survey: Survey, found: Reading | None, scales: dict[str, float]) -> Reading:
     """The sound formula to show beside faulty weights: the one that most of them agree with."""
     rollout, weights = survey.rollout, survey.all_weights()
-    given = np.concatenate([trial.advantages for trial in survey.trials])
     candidates = list(sound_readings(survey, rollout))
     if found:
         candidates = [_in_the_manner_of(found, each, survey.options.strict) for each in candidates]
     # A loss usually has one of the named constants. Weights have none, unless most of them show it.
-    usual = (
-        [1.0, *(value for name, value in scales.items() if "K" not in name)]
-        if survey.options.level != "advantages"
-        else [1.0]
-    )
+    usual = [1.0] if survey.options.level == "advantages" else usual_scales(scales)
     if found and survey.options.level == "advantages" and not found.normalisation.standardises:
         centred = found.normalisation.baseline == Scope.GROUP
         usual.append(abs(found.scale) / (leave_one_out_factor(survey.options) if centred else 1))
 
     def merits(candidate: Reading) -> Iterator[tuple[float, float, Reading]]:
-        expected = candidate.weights(rollout, given)
+        expected = candidate.weights(rollout)
         telling = abs(expected) > 1e-6
         typical = np.median(abs(weights[telling] / expected[telling])) if telling.any() else 1.0
         for scale in (*usual, float(typical) or 1.0):
@@ -225,7 +221,7 @@ def _in_the_manner_of(found: Reading, sound: Reading, strict: bool) -> Reading:
         kept |= {key: getattr(own, key) for key in _WHITENING}
         kept |= {"divisor": own.divisor} if own.divisor == Divisor.BATCH else {}
     is_sound = not found.exact or not found.form.findings
-    form = found.form if is_sound and found.form.title != GIVEN else sound.form
+    form = found.form if is_sound and not found.form.is_given else sound.form
     return replace(sound, form=form, normalisation=replace(sound.normalisation, **kept))
 
 
@@ -242,7 +238,7 @@ def read_gradients(survey: Survey, reading: Reading | None) -> Reading | None:
     if survey.trials[0].scoring.fault:
         return reading
     if survey.measurable:
-        expected = [call_gradients(t, t.head.split(survey.output(t))[0]) for t in survey.trials]
+        expected = [call_gradients(t, survey.raw_weights(t)) for t in survey.trials]
         flat = np.concatenate([each.ravel() for each in expected])
         if agree(actual, flat, 3 * survey.tolerance):
             return reading
@@ -251,7 +247,7 @@ def read_gradients(survey: Survey, reading: Reading | None) -> Reading | None:
                 "A parameter that only one episode of the batch touches gets the gradient 0, so "
                 "its baseline is that episode's own return."
             )
-            survey.doubts.append(Finding("same-batch-baseline", text))
+            survey.provisional.append(Finding("same-batch-baseline", text))
             return None
         opening = (
             "Where steps share a state, its gradient is not the sum of those that they get apart"
@@ -275,10 +271,10 @@ def read_gradients(survey: Survey, reading: Reading | None) -> Reading | None:
         f"{opening}. In one batch, gradient[{policy.parameter_name(entry % policy.size)}] is "
         f"{figure(actual[entry])}, and should be {figure(flat[entry])}."
     )
-    survey.doubts.append(Finding("wrong-score", text))
+    survey.provisional.append(Finding("wrong-score", text))
     if policy.shape == policy.mdp.offered.shape:
         calls = survey.trials[0].calls
         own = calls.call * policy.size + calls.policy_rows * policy.mdp.n_actions + calls.actions
         quantity = "gradient at each step's state and action"
-        survey.shown.append(SideBySide(survey.trials[0], flat[own], actual[own], quantity))
+        survey.show(survey.trials[0], flat[own], actual[own], quantity)
     return reading and replace(reading, exact=False)

@@ -38,6 +38,17 @@ def categorical(
     return Head(logs[taken], (taken - chances) / temperature, entropy / temperature)
 
 
+def excess_likelihood(logp: Floats, actions: Integers) -> float:
+    """By how many standard errors these actions are likelier than draws from the policy would be.
+
+    `logp` is (steps, actions).
+    """
+    centred = logp - (np.exp(logp) * logp).sum(axis=1, keepdims=True)
+    variance = (np.exp(logp) * centred**2).sum()
+    excess = centred[np.arange(len(logp)), actions].sum()
+    return float(excess / np.sqrt(variance)) if variance > 1e-12 else 0.0
+
+
 def normal(mean: Floats, log_std: Floats, raw_actions: Floats, squashed: bool = False) -> Head:
     """A diagonal Gaussian, of which each argument is (steps, dimensions).
 

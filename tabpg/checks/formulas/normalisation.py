@@ -1,6 +1,6 @@
 """What is done to raw advantages on their way to the score: baselines, deviations and means."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import numpy as np
@@ -90,8 +90,23 @@ class Normalisation:
     counts_dropped: bool = False
 
     @property
+    def scopes(self) -> tuple[Scope, Scope, Scope, Scope]:
+        return self.baseline, self.deviation, self.whitened_mean, self.whitened_deviation
+
+    @property
     def standardises(self) -> bool:
         return (self.deviation, self.whitened_deviation) != (Scope.NONE, Scope.NONE)
+
+    def aggregated_like(self, other: "Normalisation") -> "Normalisation":
+        """These statistics, with the other's γᵗ, dropped steps and divisor."""
+        return replace(
+            self,
+            discounted=other.discounted,
+            dropped=other.dropped,
+            divisor=other.divisor,
+            split=other.split,
+            counts_dropped=other.counts_dropped,
+        )
 
     def apply(self, rollout: Rollout, raw: Floats) -> Floats:
         """Each step's weight, in a loss that sums over steps and averages over episodes."""
@@ -149,7 +164,7 @@ def mean(rollout: Rollout, raw: Floats, scope: Scope) -> Floats:
 def deviation(rollout: Rollout, raw: Floats, scope: Scope, ddof: int = 0) -> Floats:
     """The standard deviation over the same scope. It is exactly 0 where all the numbers tie."""
     ids, counted, size = _members(rollout, scope)
-    centre = mean(rollout, raw, scope)
+    centre = ratio_or_zero(total(ids, raw * counted), size)
     squares = total(ids, (raw - centre) ** 2 * counted) + (size - total(ids, counted)) * centre**2
     spread = np.sqrt(ratio_or_zero(squares, np.maximum(size - ddof, 0)))
     return np.where(spread > 1e-13 * abs(centre), spread, 0.0)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tabpg.arrays import Floats
 from tabpg.checks.formulas.advantages import traced
-from tabpg.checks.formulas.rollout import Rollout, ratio_or_zero, total
+from tabpg.checks.formulas.rollout import Rollout, mean_within, total
 
 
 class Surrogate(StrEnum):
@@ -48,8 +48,7 @@ class RatioRule:
 
 def sequence_ratios(rollout: Rollout, ratios: Floats) -> Floats:
     """At each step, the geometric mean of its episode's ratios."""
-    logs = total(rollout.episode, np.log(ratios) * rollout.mask)
-    return np.exp(ratio_or_zero(logs, total(rollout.episode, rollout.mask)))
+    return np.exp(mean_within(rollout.episode, np.log(ratios), rollout.mask))
 
 
 class KL(StrEnum):

@@ -1,6 +1,6 @@
 """The steps that a formula is evaluated on, as flat arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -113,6 +113,11 @@ class Rollout:
         return np.arange(len(self.rewards)) - np.flatnonzero(self.starts)[self.episode]
 
     @cached_property
+    def lengths(self) -> Floats:
+        """The number of steps in each step's episode, masked ones included."""
+        return total(self.episode, np.ones(len(self.rewards)))
+
+    @cached_property
     def discounts(self) -> Floats:
         """γᵗ."""
         return self.gamma**self.t
@@ -131,10 +136,42 @@ class Rollout:
         """The next entry in each step's row, whatever its episode, and `beyond` at a row's end."""
         return np.where(self.last, beyond, np.roll(column, -1))
 
+    def at(self, gamma: float, lam: float | None = None) -> "Rollout":
+        """The same steps under another γ, and another λ if one is given."""
+        ones = np.ones(len(self.rewards))
+        return replace(self, gamma=gamma * ones, lam=self.lam if lam is None else lam * ones)
+
+    def __getitem__(self, steps: Flags) -> "Rollout":
+        """These steps alone. The ids of batches and groups stay as they are."""
+        return replace(self, **{name: column[steps] for name, column in self.columns().items()})
+
+    def columns(self) -> dict[str, Any]:
+        """The fields that have an entry per step."""
+        named = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return {name: each for name, each in named.items() if isinstance(each, np.ndarray)}
+
+
+def joined(rollouts: list[Rollout]) -> Rollout:
+    """One rollout, in which the batches and groups of each stay apart."""
+    columns: dict[str, Any] = {}
+    for name in rollouts[0].columns():
+        parts = [getattr(rollout, name) for rollout in rollouts]
+        if name in ("batch", "group"):
+            firsts = np.cumsum([0, *(part.max() + 1 for part in parts)])
+            parts = [part + first for part, first in zip(parts, firsts, strict=False)]
+        columns[name] = np.concatenate(parts)
+    return replace(rollouts[0], **columns)
+
 
 def total(ids: Integers, column: NDArray[Any]) -> Floats:
     """For each entry, the sum of `column` over the entries that share its id."""
     return np.asarray(np.bincount(ids, column), float)[ids]
+
+
+def mean_within(ids: Integers, column: NDArray[Any], counted: Flags | bool = True) -> Floats:
+    """For each entry, the mean of `column` over the `counted` entries that share its id."""
+    counts = np.broadcast_to(counted, ids.shape)
+    return ratio_or_zero(total(ids, column * counts), total(ids, counts))
 
 
 def ratio_or_zero(top: Any, bottom: Any) -> Floats:

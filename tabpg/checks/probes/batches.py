@@ -185,10 +185,8 @@ class UnitDesign:
                 alone = self._gradients(plan, np.tile(units, per_call), True)
                 mixed = self._gradients(plan, units.reshape(-1, per_call * units.shape[1]), True)
                 return agree(alone.reshape(len(mixed), per_call, -1).mean(axis=1), mixed, tolerance)
-            order, first = (
-                np.random.default_rng(1).permutation(len(units)),
-                self._gradients(plan, units, False),
-            )
+            order = np.random.default_rng(1).permutation(len(units))
+            first = self._gradients(plan, units, False)
             return all(
                 agree(self._gradients(plan, units[chosen], False), first[chosen], tolerance)
                 for chosen in (order, np.repeat(order[:2], per_call))

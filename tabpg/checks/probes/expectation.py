@@ -81,11 +81,15 @@ def expectation(
     """A sample is paired with several formulas, `nearest` among them, and tried at the `scales`."""
     options, own = survey.options, survey.options.mdp is not None
     probes = survey.probes
-    if own or design.size > 1:
-        probes = design.affordable(probes if own else small_probes(options), 2 - own)
+    if own:
+        probes = design.affordable(probes, least=1)
+    elif design.size > 1:
+        probes = design.affordable(small_probes(options), least=2)
     exact = bool(probes) and survey.repeatable
     if not exact:
-        probes = survey.probes[:2] + survey.probes[-1:] * options.holes
+        probes = survey.probes[:2]
+        if options.holes:
+            probes.append(survey.probes[-1])
         if design.estimator.by_call and not design.whole_calls:
             design = replace(design, size=design.size * design.arranger.per_call, whole_calls=True)
     targets = list(_targets(survey, exact, nearest))
@@ -122,7 +126,7 @@ def _targets(survey: Survey, exact: bool, nearest: Form | None) -> Iterator[Targ
     options = survey.options
     forms = [
         Form("", partial(formulas.returns, at_limit=boots, at_edge=True), boots)
-        for boots in (False, True)[: 1 + options.cuts]
+        for boots in ((False, True) if options.cuts else (False,))
     ]
     if not exact:
         forms += [replace(form, compute=partial(_less_values, form)) for form in forms]

@@ -10,11 +10,11 @@ from tabpg.checks.calling import CheckedFunction
 from tabpg.checks.diagnosis.findings import Finding
 from tabpg.checks.diagnosis.numbers import TOLERANCE, agree
 from tabpg.checks.failing_episode import SideBySide
-from tabpg.checks.formulas.rollout import Rollout
+from tabpg.checks.formulas.rollout import Rollout, joined
 from tabpg.checks.options import DEFAULT_GROUP
 from tabpg.checks.probes.calls import EPISODES_PER_CALL, Arranger
 from tabpg.checks.probes.models import Probe, common_width, rich_probes
-from tabpg.checks.probes.trial import Trial, joined
+from tabpg.checks.probes.trial import Trial
 from tabpg.episodes.enumeration import Episodes
 from tabpg.episodes.user_function import FunctionError
 from tabpg.lazy import cached_property
@@ -65,16 +65,16 @@ class Plan(NamedTuple):
 class Survey:
     """Building one calls the function, and so raises `FunctionError` if that fails.
 
-    `findings` are departures whatever the function's mean is. `doubts` are departures from the
-    formula, which the default check forgives if the mean is right. `shown` are comparisons from
-    which a failing episode can be taken, and `missed` is what no experiment reached.
+    `findings` are departures whatever the function's mean is. `provisional` ones are departures
+    from the formula, which the default check forgives if the mean is right. `shown` are comparisons
+    from which a failing episode can be taken, and `missed` is what no experiment reached.
     """
 
     def __init__(self, user: CheckedFunction, quick: bool = False) -> None:
         """A `quick` one runs on the first probe alone."""
         self.user, self.quick = user, quick
         self.findings: list[Finding] = []
-        self.doubts: list[Finding] = []
+        self.provisional: list[Finding] = []
         self.notes: list[str] = []
         self.missed: list[str] = []
         self.shown: list[SideBySide] = []
@@ -103,6 +103,17 @@ class Survey:
     def rollout(self) -> Rollout:
         return joined([trial.rollout for trial in self.trials])
 
+    @property
+    def advantages(self) -> Floats:
+        """Those that the batches hold, at each step of `rollout`."""
+        return np.concatenate([trial.advantages for trial in self.trials])
+
+    def fault(self, name: str, text: str) -> None:
+        self.findings.append(Finding(name, text))
+
+    def show(self, trial: Trial, expected: Floats, actual: Floats, what: str = "weight") -> None:
+        self.shown.append(SideBySide(trial, expected, actual, what))
+
     def results(self, trial: Trial) -> dict[str, Floats]:
         """All that the function gives, by cell."""
         if trial not in self._results:
@@ -118,13 +129,19 @@ class Survey:
 
     def offset(self, trial: Trial) -> Floats:
         """The output when every reward, value and advantage is 0: a regulariser, or a baseline."""
-        key = trial.calls, trial.chosen, trial.scoring, trial.log_ratios.tobytes()
-        if key not in self._offsets:
-            k1 = trial.k1 * trial.log_ratios.any()
-            self._offsets[key] = self.unrewarded(replace(trial, k1=k1))
-        return self._offsets[key]
+        return self.unrewarded(
+            trial if trial.log_ratios.any() else replace(trial, k1=np.zeros(len(trial.k1)))
+        )
 
     def unrewarded(self, trial: Trial) -> Floats:
+        """As `offset`, with the trial's own reference policy even at a ratio of 1."""
+        policies = trial.log_ratios.tobytes(), trial.k1.tobytes()
+        key = trial.calls, trial.chosen, trial.scoring, policies
+        if key not in self._offsets:
+            self._offsets[key] = self._without_rewards(trial)
+        return self._offsets[key]
+
+    def _without_rewards(self, trial: Trial) -> Floats:
         noted = self.user.nan_on_one_step
         try:
             return self.output(trial.times(0))
@@ -147,13 +164,11 @@ class Survey:
 
     def weights(self, trial: Trial, only: int | None = None) -> Floats:
         """Each step's weight on its score."""
-        signal = self.signal(trial, only)
-        return signal if signal.ndim == 1 else trial.head.split(signal)[0]
+        return trial.on_score(self.signal(trial, only))
 
     def raw_weights(self, trial: Trial, only: int | None = None) -> Floats:
         """The same with the offset left in."""
-        output = self.output(trial, only)
-        return output if output.ndim == 1 else trial.head.split(output)[0]
+        return trial.on_score(self.output(trial, only))
 
     def all_weights(self, trials: list[Trial] | None = None) -> Floats:
         return np.concatenate([self.weights(trial) for trial in trials or self.trials])
@@ -182,11 +197,7 @@ class Survey:
         self.options = options = self.user.options
         self.probes = rich_probes(options)
         self.arranger = Arranger(options, common_width(self.probes, options), options.cuts)
-        try:
-            self._run()
-        except FunctionError:
-            if not options.group or self.arranger.per_call == 1 or "group_ids" in self.user.read:
-                raise
+        if not self._runs_on_several_groups():
             self._run(one_group=True)
             self.notes.append(
                 "It fails on several groups at once, so it was called with one at a time. The "
@@ -198,6 +209,17 @@ class Survey:
         elif self.arranger.fills_rows and not options.cuts and self._bootstraps_cut_rows():
             self._run(cut_rows=True)
 
+    def _runs_on_several_groups(self) -> bool:
+        """Run it as usual. A failure is raised, unless one group to a call might avoid it."""
+        try:
+            self._run()
+        except FunctionError:
+            is_one = not self.options.group or self.arranger.per_call == 1
+            if is_one or "group_ids" in self.user.read:
+                raise
+            return False
+        return True
+
     def _run(self, one_group: bool = False, cut_rows: bool = False) -> None:
         arranger = self.arranger
         self.arranger = replace(
@@ -207,7 +229,10 @@ class Survey:
         self.plans = [Plan.of(probe, self.arranger, seed) for seed, probe in enumerate(probes)]
         self.trials = [plan.trial(self.arranger) for plan in self.plans]
         for trial in self.trials:
-            self.user.gradients(trial) if self.options.level == "gradient" else self.results(trial)
+            if self.options.level == "gradient":
+                self.user.gradients(trial)
+            else:
+                self.results(trial)
 
     def _first_call(self, **fields: Integers) -> Floats:
         trial = self.trials[0]

@@ -127,6 +127,10 @@ class Trial:
     def head(self) -> Head:
         return self.outputs.head(self.scoring)
 
+    def on_score(self, output: Floats) -> Floats:
+        """Each step's weight on its score, from slopes in the policy's outputs or from weights."""
+        return output if output.ndim == 1 else self.head.split(output)[0]
+
     @cached_property
     def fields(self) -> tuple[str, ...]:
         options = self.calls.options
@@ -193,26 +197,13 @@ class Trial:
                 return self.rewards + self.gamma * self.next_values * self.rollout.cut
             case "advantages":
                 return self.advantages
-            case "logp" | "old_logp" | "ref_logp":
-                return self.head.logp - {"old_logp": self.log_ratios, "ref_logp": self.k1}.get(
-                    name, 0
-                )
+            case "logp":
+                return self.head.logp
+            case "old_logp":
+                return self.head.logp - self.log_ratios
+            case "ref_logp":
+                return self.head.logp - self.k1
             case "old_head_logp":
                 parts = np.column_stack([part.logp for part in self.outputs.parts(self.scoring)])
                 return parts - self.log_ratios[:, None] / parts.shape[1]
         return getattr(self.rollout, name)
-
-
-def joined(rollouts: list[Rollout]) -> Rollout:
-    """One rollout, in which the batches and groups of each stay apart."""
-    columns: dict[str, Any] = {}
-    for name in Rollout.__dataclass_fields__:
-        parts = [getattr(rollout, name) for rollout in rollouts]
-        if not isinstance(parts[0], np.ndarray):
-            columns[name] = parts[0]
-            continue
-        if name in ("batch", "group"):
-            firsts = np.cumsum([0, *(part.max() + 1 for part in parts)])
-            parts = [part + first for part, first in zip(parts, firsts, strict=False)]
-        columns[name] = np.concatenate(parts)
-    return Rollout(**columns)
