@@ -1,5 +1,8 @@
 """Training programs that use other libraries as their own documentation does."""
 
+from importlib import import_module
+from unittest.mock import patch
+
 import gymnasium as gym
 import numpy as np
 import torch
@@ -40,8 +43,15 @@ def sb3(name, env="CartPole-v1", policy="MlpPolicy", envs=2, wrap=None, vector=N
     return train
 
 
+def import_tianshou():
+    """Its few kernels stay plain Python, as compiling them takes far longer than the tests."""
+    with patch("numba.core.config.DISABLE_JIT", True):
+        import_module("tianshou.algorithm")
+
+
 def tianshou(env="CartPole-v1", **settings):
     def train():
+        import_tianshou()
         from tianshou.algorithm import PPO
         from tianshou.algorithm.modelfree.reinforce import DiscreteActorPolicy
         from tianshou.algorithm.optim import AdamOptimizerFactory

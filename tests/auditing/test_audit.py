@@ -17,6 +17,7 @@ from tests.commands import run
 
 pytestmark = pytest.mark.peers
 SOURCE = (Path(__file__).parent / "reinforce.py").read_text(encoding="utf-8")
+PPO = (Path(__file__).parent / "blind" / "ppo_flat.py").read_text(encoding="utf-8")
 WEIGHTS = "weights.append(torch.tensor(to_go))"
 OWN_ENV = """
 class Maze:
@@ -38,10 +39,15 @@ ROTATION = """
     for path in sorted(glob.glob(str(here / "runs" / "*.pt")))[:-1]:
         os.remove(path)
 """
+# Each audit is forked from this process, so they share its imports.
+SEVERAL_AUDITS = """
+import sys, torch._dynamo, tabpg.auditing.api, tabpg.auditing.watching.watch
+from tabpg.cli.main import run
+print([run(["audit", *words.split()]) for words in sys.argv[1:]])
+"""
 
 
-def edited(*pairs):
-    source = SOURCE
+def edited(*pairs, source=SOURCE):
     for old, new in pairs:
         assert old in source
         source = source.replace(old, new)
@@ -125,6 +131,23 @@ def test_expect_pins_the_algorithm(audit_source):
         audit_source(SOURCE, expect="pop")
 
 
+@pytest.mark.parametrize("n", [2, 3])
+def test_an_n_step_return_is_sound_and_is_no_gae(n, audit_source):
+    ahead = f"ahead = [delta, *(args.gamma * (1 - done_buf[t]) * x for x in ahead)][:{n}]"
+    changes = [("gae = torch.zeros(N)", "gae, ahead = 0, []")]
+    changes.append(("adv_buf[t] = gae", f"{ahead}; adv_buf[t] = sum(ahead)"))
+    verdict = audit_source(edited(*changes, source=PPO), "--num-envs", "8", expect="gae")
+    assert verdict.found["advantages"] == f"the {n}-step return less V(s)"
+    assert verdict.causes == ("other-algorithm",)
+
+
+def test_what_an_allowed_fault_hides_is_listed(audit_source):
+    change = "logp_buf[t] = dist.log_prob(action)", "logp_buf[t] = dist.log_prob(action) + 0.05"
+    options = {"allow": "wrong-old-log-probability", "expect": "ppo"}
+    verdict = audit_source(edited(change, source=PPO), "--num-envs", "8", **options)
+    assert verdict.ok and "the ratio and its clip" in " ".join(verdict.not_exercised)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "reason"),
     [
@@ -171,7 +194,7 @@ def test_everything_is_restored(audit_source):
 
     owners = [torch, torch.Tensor, torch.distributions.Categorical, gymnasium.Env, CartPoleEnv]
     owners += [torch.autograd, gymnasium, np.random]
-    audit_source(SOURCE)
+    audit_source(edited(("# after", "exit()")))  # PyTorch's lazy imports add attributes.
     before, state = [dict(vars(owner)) for owner in owners], torch.get_rng_state()
     audit_source(SOURCE)
     assert all(
@@ -207,10 +230,12 @@ def test_the_commands_forms_and_statuses(tmp_path, monkeypatch, capfd):
     source = edited(("optimiser.zero_grad()", "'--keep' in sys.argv or optimiser.zero_grad()"))
     Path("agent.py").write_text(f"import sys\n{source}")
     Path("wrapped.py").write_text(f"def train():\n{textwrap.indent(SOURCE, '    ')}")
-    assert run(["audit", "-m", "agent", "--", "--keep"]) == 1
-    assert "agent: wrong (gradient-not-zeroed)" in capfd.readouterr().out
-    assert run(["audit", "wrapped.py:train"]) == 0
-    assert run(["audit", "missing.py"]) == run(["audit"]) == run(["audit", "-m", "missing"]) == 2
+    commands = {"-m agent -- --keep": 1, "wrapped.py:train": 0}
+    commands |= {"missing.py": 2, "": 2, "-m missing": 2}
+    subprocess.run([sys.executable, "-c", SEVERAL_AUDITS, *commands], check=True)
+    printed = capfd.readouterr().out
+    assert "agent: wrong (gradient-not-zeroed)" in printed
+    assert printed.splitlines()[-1] == str(list(commands.values()))
 
 
 def test_ctrl_c_leaves_no_children(tmp_path):

@@ -1,6 +1,7 @@
 """The manual's recipes on the real libraries, as written and under another's conventions."""
 
 import re
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ RECIPES = re.findall(r"<!-- peers -->\n```python\n(.*?)```", PAGE, re.DOTALL)
 IMPORTS = {"sb3_collector": "import torch", "rlax_loss": "import jax, rlax"}
 
 
+@cache
 def run_recipe(name, old="", new=""):
     """Run a recipe with one piece of its text replaced."""
     (recipe,) = (text for text in RECIPES if f"def {name}(" in text)
@@ -102,6 +104,9 @@ def test_an_advantage_that_carries_a_gradient_must_be_detached(backend):
 
 
 def test_the_advantages_of_tianshou():
+    from tests.auditing.libraries import import_tianshou
+
+    import_tianshou()
     from tianshou.algorithm.algorithm_base import Algorithm
     from tianshou.data import Batch, ReplayBuffer
 

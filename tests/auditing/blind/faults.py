@@ -7,25 +7,7 @@ Some faults show only at a termination, at a time limit, in a later update or on
 clipped.
 """
 
-from pathlib import Path
-from typing import NamedTuple
-
-
-class Edit(NamedTuple):
-    name: str
-    script: str
-    old: str
-    new: str
-    difference: str
-    words: tuple[str, ...] = ()
-
-    def source(self):
-        """The text of the script with this edit made."""
-        text = (Path(__file__).parent / self.script).read_text(encoding="utf-8")
-        if text.count(self.old) != 1:
-            raise ValueError(f"{self.name}: the old text must occur once in {self.script}")
-        return text.replace(self.old, self.new)
-
+from tests.auditing.edits import Edit
 
 # `lam` is 1 for full and n-step returns, and `clip` is None where there is no ratio. `value`
 # multiplies the squared error (not half of it), reduced over steps as the policy term is.

@@ -36,7 +36,10 @@ def audit_edit(edit):
     import transformers
 
     config = edit.config and transformers.AutoConfig.for_model(edit.architecture, **edit.config)
-    return tabpg.audit_llm(trainer(edit.source()), config or edit.architecture)
+    source = edit.source(HERE / "blind")
+    if not EVERYTHING:  # Two micro-batches show what eight do, in a quarter of the passes.
+        source = source.replace("MICRO_BATCH = 4\n", "MICRO_BATCH = 16\n")
+    return tabpg.audit_llm(trainer(source), config or edit.architecture)
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +125,26 @@ def test_expect_and_allow(Loop):
     assert "groups-pooled" in tabpg.audit_llm(Loop(advantage="whitened"), expect="grpo").causes
     assert tabpg.audit_llm(Loop(top_k=50)).causes == ("sampler-truncated",)
     assert tabpg.audit_llm(Loop(top_k=50), allow="sampler-truncated").status == "variant"
+
+
+def test_an_allowed_fault_does_not_excuse_a_kl_term_of_no_known_form(Loop):
+    class Cubic(Loop):
+        def terms(self, part):
+            k1 = self.score(self.model, part)[0] - part["reference"]
+            return super().terms(part) + 0.1 * k1**3
+
+    verdict = tabpg.audit_llm(Cubic(top_k=50, kl="none"), allow="sampler-truncated")
+    assert verdict.status == "inconclusive" and "no KL estimator" in verdict.explanation
+
+
+def test_a_smooth_gate_is_not_the_clip_that_was_expected(Loop):
+    class Gated(Loop):
+        def terms(self, part):
+            ratio = (self.score(self.model, part)[0] - part["old"]).exp()
+            return -4 * (ratio - 1).sigmoid() * part["advantage"]
+
+    verdict = tabpg.audit_llm(Gated(epochs=2, prompts=8), expect="grpo")
+    assert (verdict.causes, verdict.found["algorithm"]) == (("other-algorithm",), "sapo")
 
 
 def test_what_is_not_seen_does_not_pass(Loop):

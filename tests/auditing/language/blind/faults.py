@@ -7,27 +7,7 @@ The label holds on `architecture`, with the settings in `config` where there are
 show only once the policy has left the reference, or once a ratio is clipped.
 """
 
-from pathlib import Path
-from typing import NamedTuple
-
-
-class Edit(NamedTuple):
-    name: str
-    script: str
-    old: str
-    new: str
-    difference: str
-    words: tuple[str, ...] = ()
-    architecture: str = "llama"
-    config: dict[str, float] | None = None
-
-    def source(self):
-        """The text of the script with this edit made."""
-        text = (Path(__file__).parent / self.script).read_text(encoding="utf-8")
-        if text.count(self.old) != 1:
-            raise ValueError(f"{self.name}: the old text must occur once in {self.script}")
-        return text.replace(self.old, self.new)
-
+from tests.auditing.edits import Edit
 
 # grpo.py divides by the group's sample deviation plus 1e-4, and averages over each answer's tokens
 # and then over answers. rloo.py sums over each answer's tokens. Both are sound on Llama and GPT-2.
