@@ -1,13 +1,15 @@
 """Fresh, independent samples of an estimator, for the plots that show real draws."""
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, islice
+from threading import Event
 from typing import Self
 
 from tabpg.arrays import Floats
 from tabpg.estimators.base import Estimator
 from tabpg.estimators.problem import Problem
 from tabpg.sampling.estimates import Sample
+from tabpg.threads import map_in_order, thread_count
 from tabpg.verbs.estimates import Sampler
 
 
@@ -24,5 +26,11 @@ class Resampler:
         return cls(sample.problem, sample.estimator, int(sample.seed) + 1)
 
     def means(self, batch: int, repeats: int) -> Iterator[Floats]:
-        for _ in range(repeats):
-            yield self._sampler.sample(batch, next(self._seeds), None).mean
+        job, seeds = self._sampler.job, islice(self._seeds, repeats)
+        # A sample of one chunk has no use for threads, so several are then drawn at once.
+        together = job.threaded and job.per_call / 4 <= batch <= job.per_chunk
+
+        def mean(seed: int, _: Event) -> Floats:
+            return self._sampler.sample(batch, seed, None).mean
+
+        return map_in_order(mean, seeds, thread_count() if together else 1)

@@ -34,8 +34,8 @@ from tabpg.vectors import add_multiple, on_stack
 
 # A matrix with this share of its entries stored is treated as dense.
 _DENSE_SHARE = 0.2
-# Dense rows are summed this many columns at a time, which stay in registers.
-_COLUMNS = 32
+# Dense rows are summed this many columns at a time, which stay in registers, unless they are short.
+_COLUMNS, _FEW_COLUMNS = 32, 8
 _ACTIONS, _SHARED_COLUMNS = 4, 16
 
 
@@ -255,7 +255,10 @@ def _add_dense(steps: WeightedSteps, group: int, matrix: Floats, sums: Sums) -> 
                 for at in range(begin, uint64(ends[episode])):
                     row = row_at(rows, stride, outcomes[at], at - begin)
                     place = row * uint64(matrix.shape[1]) + uint64(column)
-                    add_multiple(block[0], _COLUMNS, weights[at], matrix, place)
+                    if size <= _FEW_COLUMNS:
+                        add_multiple(block[0], _FEW_COLUMNS, weights[at], matrix, place)
+                    else:
+                        add_multiple(block[0], _COLUMNS, weights[at], matrix, place)
             for j in range(min(_COLUMNS, size - column)):
                 buffer[filled, uint64(column + j)] = block[0, j]
         filled += 1
