@@ -19,7 +19,8 @@ from tabpg.sampling.stages.weigh import NOTHING, discounting, make_weighing
 from tabpg.training.gradients import EpisodeSource, Estimate, Update
 from tabpg.training.iterates import Experience, Iterates, StepInputs
 from tabpg.training.linear import LinearIterates, LinearRollouts
-from tabpg.training.tabular.experience import PlainRecursion, TabularExperience, TabularRollouts
+from tabpg.training.tabular.experience import TabularExperience, TabularRollouts
+from tabpg.training.tabular.passes import PlainRecursion
 from tabpg.training.tabular.tables import TabularIterates
 
 # A product of discounts that is still this large where an episode is cut would bias the updates.
@@ -171,12 +172,12 @@ class TabularRecursion(RecursionSource):
             update.behaviour = self._behaviour
         if first.tail is not None:
             return self._long_run_estimate(update, policies)
-        episodes = self.rollouts.draw(update.behaviour, request)
         if plain := self._plain:
-            critic = update.inputs(self._critic).find_values() if plain.has_critic else None
-            pooled = episodes.pooled_returns(plain, critic, self.baselines(policies), policies)
+            inputs, baselines = update.inputs(self._critic), self.baselines(policies)
+            episodes, pooled = self.rollouts.draw_pooled(inputs, request, plain, baselines)
             gradient = policies.sum_scores(pooled)
         else:
+            episodes = self.rollouts.draw(update.behaviour, request)
             gradient = self._gradient(update, episodes, NOTHING)
         return self.finished(update, episodes, [lambda _: gradient])
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +17,7 @@ from tabpg.lazy import cached_property
 from tabpg.limits import MAX_MEAN_STEPS
 from tabpg.policies.bound import BoundPolicy
 from tabpg.sampling.stages.walk import NO_CUT
-from tabpg.sampling.stages.weigh import NOTHING, powers_for
+from tabpg.sampling.stages.weigh import NOTHING
 from tabpg.training.iterates import Experience, Request, Rollouts, StepInputs
 from tabpg.training.tabular import passes
 from tabpg.training.tabular.tables import TabularIterates
@@ -40,15 +39,6 @@ LONGEST_PER_MEAN = 8
 
 def step_limit(mean_steps: float) -> int:
     return math.ceil(max(LEAST_STEP_LIMIT, min(GROWTH_LIMIT * mean_steps, 4 * MAX_MEAN_STEPS)))
-
-
-class PlainRecursion(NamedTuple):
-    """A recursion whose term is the reward or the TD error, and whose factors are numbers."""
-
-    has_critic: bool
-    decay: float
-    discount: float
-    scale: float
 
 
 class TabularRollouts(Rollouts[TabularIterates]):
@@ -89,6 +79,30 @@ class TabularRollouts(Rollouts[TabularIterates]):
         )
         return TabularExperience(self, request, offsets, outcomes, too_long)
 
+    def draw_pooled(
+        self,
+        inputs: StepInputs[TabularIterates],
+        request: Request,
+        plain: passes.PlainRecursion,
+        baselines: Floats | None,
+    ) -> tuple["TabularExperience", Floats]:
+        """`draw`, and `pooled` for a plain recursion's weights, which are never stored."""
+        table = _choices_table(inputs.policies)
+        offsets, outcomes, too_long = passes.walk_and_pool(
+            self.model,
+            inputs.behaviour.by_state,
+            self._starts,
+            request,
+            self._bounds,
+            self.moves,
+            plain,
+            self.mdp.outcomes.noise if len(self.mdp.outcomes.noise) else None,
+            _by_run(inputs.find_values()) if plain.has_critic else None,
+            None if baselines is None else _by_run(baselines),
+            table,
+        )
+        return TabularExperience(self, request, offsets, outcomes, too_long), table
+
 
 @dataclass(eq=False)
 class TabularExperience(Experience[TabularIterates]):
@@ -101,13 +115,13 @@ class TabularExperience(Experience[TabularIterates]):
     @cached_property
     def rewards(self) -> Floats:  # type: ignore[override]
         rewards = self.look_up(self.rollouts.moves.rewards, self.rollouts.every_outcome)
-        return rewards if self._noise is None else rewards + self._noise
+        return rewards + self._noise if len(self._noise) else rewards
 
     @cached_property
-    def _noise(self) -> Floats | None:
+    def _noise(self) -> Floats:
         spreads = self.rollouts.mdp.outcomes.noise
         if not len(spreads):
-            return None
+            return np.empty(0)
         return reward_noise(spreads, self.request, self.offsets, self.outcomes)
 
     @property
@@ -149,7 +163,7 @@ class TabularExperience(Experience[TabularIterates]):
     def returns(self) -> tuple[Floats, Floats]:
         """What `episode_returns` gives."""
         moves = self.rollouts.moves
-        if self._noise is None:
+        if not len(self._noise):
             return episode_returns(self.offsets, moves.rewards, moves.gamma, self.outcomes)
         return episode_returns(self.offsets, self.rewards, moves.gamma)
 
@@ -199,23 +213,6 @@ class TabularExperience(Experience[TabularIterates]):
         """`pooled`, where every step has its episode's weight."""
         table = _choices_table(policies)
         passes.add_episodes(self.paths, self.rollouts.moves.choices, weights, table)
-        return table
-
-    def pooled_returns(
-        self,
-        plain: PlainRecursion,
-        critic: Floats | None,
-        baselines: Floats | None,
-        policies: TabularIterates,
-    ) -> Floats:
-        """`pooled` for a plain recursion's weights, which are never stored."""
-        table, moves = _choices_table(policies), self.rollouts.moves
-        powers = powers_for(plain.scale, plain.discount, self.offsets[:-1], self.offsets[1:])
-        critic = None if critic is None else _by_run(critic)
-        baselines = None if baselines is None else _by_run(baselines)
-        passes.lambda_returns(
-            self.paths, moves, plain.decay, critic, baselines, self._noise, None, powers, table
-        )
         return table
 
     def ratios(self, top: TabularIterates, bottom: TabularIterates) -> Floats:

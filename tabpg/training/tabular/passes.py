@@ -6,13 +6,17 @@ A table is (runs, time_steps, width), and may have one run or one time step that
 
 from typing import NamedTuple
 
+import numpy as np
 from numpy import int64, uint64
 
 from tabpg.arrays import Flags, Floats, Integers
 from tabpg.exact.one_step import Tables
 from tabpg.jit import inner_kernel, kernel
 from tabpg.linalg.csr import row_product
-from tabpg.training.tabular.walk import Indices
+from tabpg.sampling.stages.alias import Words
+from tabpg.sampling.stages.weigh import powers_for
+from tabpg.training.iterates import Request
+from tabpg.training.tabular.walk import AliasModel, Bounds, Indices, Walked, reward_noise, walk
 
 
 class Paths(NamedTuple):
@@ -33,6 +37,15 @@ class Moves(NamedTuple):
     stops: Flags
     gamma: float
     horizon: int  # More than any episode's steps, if there is none.
+
+
+class PlainRecursion(NamedTuple):
+    """A recursion whose term is the reward or the TD error, and whose factors are numbers."""
+
+    has_critic: bool
+    decay: float
+    discount: float
+    scale: float
 
 
 @inner_kernel(forceinline=True)
@@ -87,7 +100,7 @@ def lambda_returns(
     decay: float,
     critic: Floats | None,
     baselines: Floats | None,
-    noise: Floats | None,
+    noise: Floats,
     out: Floats | None,
     powers: Floats,
     table: Floats | None,
@@ -95,7 +108,7 @@ def lambda_returns(
     """Y = term + decay Y′ in one pass, where the term is the TD error, or the reward if no critic.
 
     Each step's Y less its baseline goes into `out`, and is added to `table` times powers[t]. The
-    kernel is compiled without whatever is None.
+    kernel is compiled without whatever is None. `noise` is by step, or empty.
     """
     rewards, states, choices, gamma = moves.rewards, moves.states, moves.choices, moves.gamma
     for episode in range(len(paths.offsets) - 1):
@@ -115,7 +128,7 @@ def lambda_returns(
             t = length - uint64(1) - back
             outcome = paths.outcomes[begin + t]
             term = rewards[outcome]
-            if noise is not None:
+            if len(noise):
                 term += noise[begin + t]
             if critic is not None:
                 value = values[t * stride + states[outcome]]
@@ -127,6 +140,30 @@ def lambda_returns(
                 out[begin + t] = weight
             if table is not None:
                 sums[t * sum_stride + choices[outcome]] += powers[t] * weight
+
+
+@kernel
+def walk_and_pool(
+    model: AliasModel,
+    pi: Floats,
+    starts: Words,
+    request: Request,
+    bounds: Bounds,
+    moves: Moves,
+    plain: PlainRecursion,
+    spreads: Floats | None,
+    critic: Floats | None,
+    baselines: Floats | None,
+    table: Floats,
+) -> Walked:
+    """`walk`, and `lambda_returns` into `table`. Between two calls, threads queue for the GIL."""
+    walked = walk(model, pi, starts, request, bounds)
+    offsets, outcomes, _ = walked
+    noise = np.empty(0) if spreads is None else reward_noise(spreads, request, offsets, outcomes)
+    powers = powers_for(plain.scale, plain.discount, offsets[:-1], offsets[1:])
+    paths = Paths(offsets, outcomes, request.episodes)
+    lambda_returns(paths, moves, plain.decay, critic, baselines, noise, None, powers, table)
+    return walked
 
 
 @kernel(_nrt=False)

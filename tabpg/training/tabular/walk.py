@@ -11,7 +11,7 @@ from numpy import uint32, uint64
 from numpy.typing import NDArray
 
 from tabpg.arrays import Flags, Floats, Integers
-from tabpg.jit import kernel
+from tabpg.jit import ZERO, inner_kernel, kernel
 from tabpg.models.mdp import MDP
 from tabpg.sampling.stages.alias import Words, aim, fill_slots, row_word, row_words, settle
 from tabpg.sampling.stages.normals import normal
@@ -25,7 +25,7 @@ _FAN = 4
 _CERTAIN = 2.0**31
 _OVER = uint32(2**32 - 1)
 # Of an episode key's draws, step t takes number t + 1.
-_START_DRAW, _NOISE_STREAM = 0, 2**63 - 1
+_START_DRAW, _NOISE_STREAM = ZERO, 2**63 - 1
 
 Indices = NDArray[np.uint32]
 
@@ -71,62 +71,41 @@ class Walked(NamedTuple):
 
 class Bounds(NamedTuple):
     mean_steps: float
-    room: int  # The steps that each lane has space for.
+    room: int  # The steps that each lane has space for at first.
     truncation: int
     limit: int
 
 
-def walk(model: AliasModel, pi: Floats, starts: Words, request: Request, bounds: Bounds) -> Walked:
-    """`pi` is (runs, time_steps, S, A) and `starts` is (runs, S). Either may have one for all."""
-    runs, longest = len(request.keys), min(bounds.truncation, bounds.limit)
-    thresholds = np.empty((*pi.shape[:2], len(model.rows)), uint32)
-    _fill_thresholds(pi.reshape(-1, pi.shape[-1]), thresholds.reshape(-1, model.width))
-    total, done, room = runs * request.episodes, 0, min(bounds.room, longest)
-    offsets, outcomes = np.zeros(total + 1, np.int64), np.empty(0, uint32)
-    too_long = np.zeros(runs, bool)
-    while done < total:
-        used = offsets[done]
-        if len(outcomes) < used + min(total - done, LANES) * room:
-            likely = int((total - done) * min(2 * bounds.mean_steps, room))
-            larger = np.empty(2 * used + likely + min(total - done, LANES) * room, uint32)
-            larger[:used], outcomes = outcomes[:used], larger
-        else:
-            room = min(2 * room, longest)
-        walked = Walked(offsets, outcomes, too_long)
-        done = _walk(model, thresholds, starts, request, bounds._replace(room=room), walked, done)
-    return Walked(offsets, outcomes[: offsets[total]], too_long)
-
-
-@kernel(_nrt=False)
+@inner_kernel()
 def _fill_thresholds(pi: Floats, thresholds: Indices) -> None:
     """Each row's cumulative probabilities, as 31-bit fractions."""
-    for row in range(len(pi)):
+    runs, time_steps, n_states, n_actions = pi.shape
+    chances, width = pi.reshape(pi.size), len(thresholds) // (runs * time_steps * n_states)
+    for row in range(runs * time_steps * n_states):
         total, last = 0.0, 0
-        for action in range(pi.shape[1]):
-            total += pi[row, action]
-            thresholds[row, action] = np.int64(total * _CERTAIN + 0.5)
-            last = action if pi[row, action] > 0 else last
+        for action in range(n_actions):
+            chance = chances[uint64(row * n_actions + action)]
+            total += chance
+            thresholds[uint64(row * width + action)] = np.int64(total * _CERTAIN + 0.5)
+            last = action if chance > 0 else last
         # Rounding must not leave room for an action that has no probability.
-        for action in range(last, thresholds.shape[1]):
-            thresholds[row, action] = _CERTAIN
+        for action in range(last, width):
+            thresholds[uint64(row * width + action)] = _CERTAIN
 
 
 @kernel
-def _walk(
-    model: AliasModel,
-    thresholds: Indices,
-    starts: Words,
-    request: Request,
-    bounds: Bounds,
-    walked: Walked,
-    done: int,
-) -> int:
-    """Go on from episode `done`, and return how far that got before room ran out."""
+def walk(model: AliasModel, pi: Floats, starts: Words, request: Request, bounds: Bounds) -> Walked:
+    """`pi` is (runs, time_steps, S, A) and `starts` is (runs, S). Either may have one for all."""
     rows, slots, next_states = model.rows, model.slots, model.next_states
-    offsets, outcomes, too_long = walked
-    room, total = bounds.room, len(offsets) - 1
-    policies, time_steps, table_size = thresholds.shape
-    cdf, first_slots, n_states = thresholds.ravel(), starts.ravel(), starts.shape[1]
+    policies, time_steps, table_size = len(pi), pi.shape[1], len(rows)
+    cdf = np.empty(policies * time_steps * table_size, uint32)
+    _fill_thresholds(pi, cdf)
+    first_slots, n_states = starts.reshape(starts.size), starts.shape[1]
+    done, total = 0, len(request.keys) * request.episodes
+    longest = min(bounds.truncation, bounds.limit)
+    room = min(bounds.room, longest)
+    offsets, outcomes = np.empty(total + 1, np.int64), np.empty(0, uint32)
+    offsets[0], too_long = 0, np.zeros(len(request.keys), np.bool_)
     keys, bits, aimed = np.empty(LANES, uint64), np.empty(LANES, uint64), np.empty(LANES, uint64)
     tables, homes = np.empty(LANES, uint64), np.empty(LANES, uint64)
     states, chances = np.empty(LANES, uint32), np.empty(LANES, uint32)
@@ -135,7 +114,11 @@ def _walk(
         used = offsets[done]
         lanes = live = min(LANES, total - done)
         if used + lanes * room > len(outcomes):
-            break
+            likely = int((total - done) * min(2 * bounds.mean_steps, room))
+            larger = np.empty(2 * used + likely + lanes * room, uint32)
+            for step in range(used):
+                larger[step] = outcomes[step]
+            outcomes = larger
         run, index = done // request.episodes, done % request.episodes
         for i in range(lanes):
             number = request.first + index
@@ -182,8 +165,9 @@ def _walk(
             for i in range(live):
                 outcome = settle(slots[aimed[i]], aimed[i], bits[i])
                 outcomes[homes[i] + uint64(t)], states[i] = outcome, next_states[outcome]
-        if live and room < min(bounds.truncation, bounds.limit):
-            break
+        if live and room < longest:  # Walk these episodes again.
+            room = min(2 * room, longest)
+            continue
 
         for lane in range(lanes):
             length, source, target = lengths[lane], used + lane * room, offsets[done]
@@ -194,18 +178,17 @@ def _walk(
                     outcomes[uint64(target + t)] = outcomes[uint64(source + t)]
             done += 1
             offsets[done] = target + length
-    return done
+    return Walked(offsets, outcomes[: offsets[total]], too_long)
 
 
 @kernel
 def reward_noise(spreads: Floats, request: Request, offsets: Integers, outcomes: Indices) -> Floats:
     """(steps,): the Gaussian noise of each reward, where `spreads` is by outcome."""
-    noise = np.zeros(len(outcomes))
+    noise = np.empty(len(outcomes))
     for episode in range(len(offsets) - 1):
         run, index = divmod(episode, request.episodes)
         key = child_key(child_key(request.keys[run], request.first + index), _NOISE_STREAM)
         for step in range(offsets[episode], offsets[episode + 1]):
             spread = spreads[outcomes[step]]
-            if spread:
-                noise[step] = spread * normal(draw(key, step - offsets[episode]))
+            noise[step] = spread * normal(draw(key, step - offsets[episode])) if spread else 0.0
     return noise
