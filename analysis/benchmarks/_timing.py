@@ -1,8 +1,11 @@
 """Timing, and the row that every benchmark reports."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+# The first call of a turn finds the caches filled by another's work.
+_CALLS_PER_TURN = 3
 
 
 class Row(NamedTuple):
@@ -27,10 +30,23 @@ def duration(seconds: float) -> str:
 
 def best_time(run: Callable[[], object], repeats: int = 5, patience: float = 3.0) -> float:
     """The least of several timings after a warm-up call. Slow work is repeated less often."""
-    run()
-    times: list[float] = []
-    while len(times) < repeats and sum(times) < patience:
-        begin = time.perf_counter()
+    return best_times([run], repeats, patience)[0]
+
+
+def best_times(
+    runs: Sequence[Callable[[], object]], repeats: int = 5, patience: float = 3.0
+) -> list[float]:
+    """`best_time` for each. They take turns, so that a slow spell of the machine favours none."""
+    for run in runs:
         run()
-        times.append(time.perf_counter() - begin)
-    return min(times)
+    times: list[list[float]] = [[] for _ in runs]
+    spent = [0.0] * len(runs)
+    for _ in range(0, repeats, _CALLS_PER_TURN):
+        for index, (run, own) in enumerate(zip(runs, times, strict=True)):
+            for _ in range(_CALLS_PER_TURN):
+                if len(own) < repeats and spent[index] < patience:
+                    begin = time.perf_counter()
+                    run()
+                    own.append(time.perf_counter() - begin)
+                    spent[index] += own[-1]
+    return [min(own) for own in times]

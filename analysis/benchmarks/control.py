@@ -1,12 +1,13 @@
 """Sampling a linear-quadratic model, against the same work in JAX."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import tabpg
-from analysis.benchmarks._timing import Row, best_time
+from analysis.benchmarks._timing import Row, best_times
 
 HORIZON, STD = 100, 0.5
 # The peer gets whichever of these is fastest: episodes per chunk, and the normals' precision.
@@ -81,13 +82,14 @@ def rows(quick: bool) -> Iterator[Row]:
 
 def _row(name: str, lq: Any, gain: np.ndarray, episodes: int) -> Row:
     policy = tabpg.Gaussian(gain, STD)
-    seconds = best_time(lambda: tabpg.sample(lq, policy, "reinforce", n=episodes))
     peers = {
         (chunk, precision): jax_reinforce(lq, gain, episodes, chunk, precision)
         for chunk in CHUNKS
         for precision in PRECISIONS
     }
-    timings = {variant: best_time(peer, repeats=3) for variant, peer in peers.items()}
+    ours = partial(tabpg.sample, lq, policy, "reinforce", n=episodes)
+    seconds, *others = best_times([ours, *peers.values()], 9)
+    timings = dict(zip(peers, others, strict=True))
     chunk, precision = min(timings, key=timings.__getitem__)
     mean, square = peers[chunk, precision]()
     errors = (mean - tabpg.solve(lq, policy).gradient) / np.sqrt((square - mean**2) / episodes)

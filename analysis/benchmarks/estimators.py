@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import tabpg
-from analysis.benchmarks._timing import Row, best_time
+from analysis.benchmarks._timing import Row, best_time, best_times
 from analysis.benchmarks._workloads import Workload, garnet
 from tabpg.estimators.specs import parse
 from tabpg.verbs.problems import problem_for
@@ -64,10 +64,10 @@ def spsa_row(states: int, n: int) -> Row:
     work = garnet(states)
     mdp, policy = work.model(gamma=GAMMA, horizon=HORIZON), tabpg.Softmax(work.theta)
     ours = partial(tabpg.sample, mdp, policy, tabpg.SPSA(STEP), n)
-    seconds = best_time(ours)
     peers = {chunk: jax_spsa(work, n, chunk) for chunk in (256, 2048)}
     _require_agreement(ours(), peers[256]())
-    peer_seconds, chunk = min((best_time(run, 3), chunk) for chunk, run in peers.items())
+    seconds, *others = best_times([ours, *peers.values()], 9)
+    peer_seconds, chunk = min(zip(others, peers, strict=True))
     return Row(
         f"spsa, {states:,} states, mean and variance of {n:,} estimates",
         seconds,

@@ -2,18 +2,25 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 import tabpg
 from analysis.benchmarks import _sampling_peers as peers
-from analysis.benchmarks._timing import Row, best_time
+from analysis.benchmarks._timing import Row, best_times
 from analysis.benchmarks._workloads import garnet
 from tabpg.estimators.step import Step
 
 GAMMA, HORIZON = 0.99, 100
 # JAX has spells at half its speed, which a few timings may not outlast.
 REPEATS = 30
+
+
+class Timed(NamedTuple):
+    run: Callable[[], object]
+    steps: int
 
 
 def rows(quick: bool) -> Iterator[Row]:
@@ -47,9 +54,12 @@ def rows(quick: bool) -> Iterator[Row]:
 
     work = garnet(100)
     fixed = work.model(gamma=GAMMA, horizon=HORIZON), tabpg.Softmax(work.theta)
-    lake = pace(tabpg.load("gym:FrozenLake8x8-v1"), None, n=3 * n)
-    yield Row("sample, FrozenLake 8×8", lake, "fixed length, 100 states", pace(*fixed, n=n), 0.25)
-    two, one = (pace(*fixed, n=n, threads=threads) for threads in (2, 1))
+    lake, two, one = paces(
+        sampler(tabpg.load("gym:FrozenLake8x8-v1"), None, n=3 * n),
+        sampler(*fixed, n=n, threads=2),
+        sampler(*fixed, n=n, threads=1),
+    )
+    yield Row("sample, FrozenLake 8×8", lake, "fixed length, 100 states", two, 0.25)
     yield Row("sample on two threads", two, "one thread", one, 1.8)
     yield from shape_rows(n)
 
@@ -61,18 +71,18 @@ def shape_rows(n: int) -> Iterator[Row]:
         work = garnet(states, actions)
         return work.model(gamma=GAMMA, horizon=HORIZON), tabpg.Softmax(work.theta)
 
-    many, few = (pace(*tabular(20, actions), n=n) for actions in (1500, 15))
+    many, few = paces(*(sampler(*tabular(20, actions), n=n) for actions in (1500, 15)))
     yield Row("sample, with variance, 20 states and 1,500 actions", many, "15 actions", few, 0.2)
     for spec in ("reinforce", "all-actions"):
-        many, few = (pace(bandit(arms), None, spec, n=16 * n) for arms in (1500, 15))
+        many, few = paces(*(sampler(bandit(arms), None, spec, n=16 * n) for arms in (1500, 15)))
         yield Row(f"sample {spec}, a bandit of 1,500 arms", many, "15 arms", few, 0.2)
 
     mdp, table = tabular(100)
     places = np.linspace(0, 1, mdp.n_states)
     kernel = tabpg.Kernel(np.exp(-50 * (places[:, None] - places) ** 2), table.theta / 10)
-    seconds = pace(mdp, kernel, n=n), pace(mdp, table, n=n)
+    seconds = paces(sampler(mdp, kernel, n=n), sampler(mdp, table, n=n))
     yield Row("sample under a Kernel policy, 100 states", seconds[0], "a table", seconds[1], 0.3)
-    own, built_in = (pace(mdp, table, each, n=n) for each in (tabpg.Trace(cautious), "gae"))
+    own, built_in = paces(*(sampler(mdp, table, e, n=n) for e in (tabpg.Trace(cautious), "gae")))
     yield Row("sample with a Trace, 100 states", own, "gae", built_in, 0.7)
 
 
@@ -85,9 +95,17 @@ def cautious(step: Step) -> dict[str, np.ndarray]:
     return {"term": step.td_error, "decay": step.gamma * (1 - step.probability / 2)}
 
 
-def pace(mdp: object, policy: object, estimator: object = "reinforce", **options: object) -> float:
+def sampler(
+    mdp: object, policy: object, estimator: object = "reinforce", **options: object
+) -> Timed:
     run = partial(tabpg.sample, mdp, policy, estimator, **options)
-    return best_time(run, REPEATS) / run().steps * 1e6
+    return Timed(run, run().steps)
+
+
+def paces(*rivals: Timed) -> list[float]:
+    """Each one's seconds for a million steps."""
+    times = best_times([rival.run for rival in rivals], REPEATS)
+    return [seconds / rival.steps * 1e6 for seconds, rival in zip(times, rivals, strict=True)]
 
 
 def race(
@@ -104,14 +122,16 @@ def race(
     """
     truth = tabpg.solve(mdp, policy).gradient
     spread = tabpg.sample(mdp, policy, n=n // 8).variance.sum()
-    seconds, paces = pace(mdp, policy, n=n, variance=variance), []
-    rows = {}
+    timed = [sampler(mdp, policy, n=n, variance=variance)]
+    for name, episodes, run in chain(*fields.values()):
+        distance = np.sqrt(((run()[0] - truth) ** 2).sum() / spread * episodes)
+        assert distance < 3, f"{name} is {distance:.1f} standard errors from the truth"
+        timed.append(Timed(run, episodes * HORIZON))
+    found = iter(paces(*timed))
+    seconds, so_far, rows = next(found), [], {}
     for target, rivals in fields.items():
-        for name, episodes, run in rivals:
-            distance = np.sqrt(((run()[0] - truth) ** 2).sum() / spread * episodes)
-            assert distance < 3, f"{name} is {distance:.1f} standard errors from the truth"
-            paces.append((best_time(run, REPEATS) / (episodes * HORIZON) * 1e6, name))
-        peer_seconds, peer = min(paces)
+        so_far += [(next(found), name) for name, _, _ in rivals]
+        peer_seconds, peer = min(so_far)
         detail = f"{1 / seconds:.0f} million steps/s"
         rows[peer] = Row(work, seconds, peer, peer_seconds, target, detail)
     yield from rows.values()  # A peer that is the fastest for two targets keeps the higher.

@@ -76,7 +76,7 @@ def _timed(run: Run) -> tuple[np.ndarray, float]:
 def _warm_time(run: Run) -> float:
     """The best time of work that has run before. If it takes seconds, it runs just once more."""
     seconds = _timed(run)[1]
-    return seconds if seconds > 2 else min(seconds, best_time(run, repeats=10_000, patience=0.5))
+    return seconds if seconds > 2 else min(seconds, best_time(run, repeats=5000, patience=0.5))
 
 
 @contextmanager

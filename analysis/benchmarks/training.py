@@ -9,10 +9,11 @@ import numpy as np
 
 import tabpg
 from analysis.benchmarks._sampling_peers import jax_episodes, jax_score_sum, jax_vmapped_episodes
-from analysis.benchmarks._timing import Row, best_time
+from analysis.benchmarks._timing import Row, best_times
 from analysis.benchmarks._workloads import Workload, garnet
 
 GAMMA, HORIZON, BATCH, RATE = 0.99, 50, 16, 0.01
+REPEATS, PATIENCE = 18, 12.0
 
 
 def rows(quick: bool) -> Iterator[Row]:
@@ -22,34 +23,38 @@ def rows(quick: bool) -> Iterator[Row]:
     train = partial(tabpg.train, mdp, policy, "reinforce", updates, BATCH, RATE, seeds=seeds)
     ours = train(record_every=updates).J[:, -1]
 
-    rivals, best = [], {}
+    names, peers = [], []
     for name, walker in ("JAX, vmap", jax_vmapped_episodes), ("JAX, tuned", jax_episodes):
         for together in (seeds,) if quick else (seeds, seeds // 4):
             peer = jax_train(walker(work, GAMMA, HORIZON), work, updates, seeds, together)
             theirs = tabpg.landscape(mdp, policy, peer()).J
             error = np.sqrt((ours.var() + theirs.var()) / seeds)
             assert abs(ours.mean() - theirs.mean()) < 4 * error, f"{name} ends far from tabpg"
-            rivals.append((best_time(peer, 12), name))
-        best[name] = min(rivals)
+            names.append(name)
+            peers.append(peer)
+    at_end = partial(train, record_every=updates)
+    end, every, *others = best_times([at_end, train, *peers], REPEATS, PATIENCE)
+    rivals = list(zip(others, names, strict=True))
+    fastest = min(rivals[: len(rivals) // 2]), min(rivals)
 
     millions = updates * seeds * BATCH * HORIZON / 1e6
-    for label, every, targets in ("only the end", updates, (4, 6)), ("every update", 1, (2, 3)):
-        seconds = best_time(partial(train, record_every=every), 12)
+    for label, seconds, targets in ("only the end", end, (4, 6)), ("every update", every, (2, 3)):
         pace = f"{millions / seconds:.0f} million steps/s; JAX finds no J"
-        for (peer_seconds, name), target in zip(best.values(), targets, strict=True):
+        for (peer_seconds, name), target in zip(fastest, targets, strict=True):
             yield Row(f"train, exact J at {label}", seconds, name, peer_seconds, target, pace)
-    two, one = (best_time(partial(train, record_every=updates, threads=count)) for count in (2, 1))
+    two, one = best_times([partial(at_end, threads=count) for count in (2, 1)], REPEATS)
     yield Row("train on two threads", two, "one thread", one, 1.8)
 
-    for spec in "gae", "ppo":
-        other = partial(tabpg.train, mdp, policy, spec, updates, BATCH, RATE, seeds=seeds)
-        seconds = best_time(partial(other, record_every=updates))
-        yield Row(f"train with {spec}", seconds, "built-in reinforce", two, None)
+    def using(estimator: object) -> Callable:
+        settings = {"seeds": seeds, "record_every": updates}
+        return partial(tabpg.train, mdp, policy, estimator, updates, BATCH, RATE, **settings)
 
-    own = partial(tabpg.train, mdp, policy, rewards_to_go, updates, BATCH, RATE, seeds=seeds)
-    assert np.allclose(own(record_every=updates).J[:, -1], ours), "the function ends elsewhere"
-    seconds = best_time(partial(own, record_every=updates))
-    yield Row("train with a NumPy function", seconds, "built-in reinforce", two, 0.15)
+    assert np.allclose(using(rewards_to_go)().J[:, -1], ours), "the function ends elsewhere"
+    estimators = "reinforce", "gae", "ppo", rewards_to_go
+    plain, gae, ppo, own = best_times([using(each) for each in estimators], 9)
+    yield Row("train with gae", gae, "built-in reinforce", plain)
+    yield Row("train with ppo", ppo, "built-in reinforce", plain)
+    yield Row("train with a NumPy function", own, "built-in reinforce", plain, 0.15)
 
 
 def rewards_to_go(batch: tabpg.Batch) -> np.ndarray:
