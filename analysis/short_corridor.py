@@ -13,7 +13,7 @@ from scipy.special import logit
 import tabpg
 from tabpg.report import style
 
-SEEDS, EPISODES, EVERY, START = 100, 1000, 10, 0.05
+SEEDS, EPISODES, EVERY, START = 1000, 1000, 10, 0.05
 PLAIN, BASELINE = "reinforce", "reinforce:baseline=value"
 NAMES = {PLAIN: "no baseline", BASELINE: "baseline V"}
 SOLVED = -13  # A run succeeds if its last J is above this.
@@ -74,7 +74,7 @@ def study(quick: bool) -> Result:
     titles = ["REINFORCE reaches it slowly", "The speed comes from the rate"]
     for ax, title in zip([rates, baseline], titles, strict=True):
         ax.axhline(findings["J, best"], **GUIDE)
-        label(ax, title, f"median and quartiles of {SEEDS} runs", "episode", "J")
+        label(ax, title, f"median and quartiles of {SEEDS:,} runs", "episode", "J")
         ax.set_ylim(-90, -8)
         key(ax, "lower right")
 

@@ -41,8 +41,9 @@ def slope(x, y):
 
 
 def rounds_to(value, text):
-    shown = Decimal(text.replace("−", "-").replace(",", ""))
-    return abs(value - float(shown)) <= 0.5 * 10.0 ** shown.as_tuple().exponent
+    number, _, margin = text.replace("−", "-").replace(",", "").partition(" ± ")
+    shown = Decimal(number)
+    return abs(value - float(shown)) <= float(margin or 0.5 * 10.0 ** shown.as_tuple().exponent)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -59,6 +60,7 @@ def test_the_gallery_quotes_what_a_study_writes(name, read, out):
 def test_a_misquoted_number_is_noticed():
     assert rounds_to(-11.657, "−11.66") and rounds_to(2_683_939, "2.7e6")
     assert not rounds_to(-11.657, "−11.6") and not rounds_to(29_621, "29,620")
+    assert rounds_to(85.5, "83 ± 3") and not rounds_to(86.5, "83 ± 3")
 
 
 def test_the_gallery_has_no_other_sections():
@@ -142,7 +144,7 @@ def test_the_corridor_has_its_closed_form_and_a_baseline_saves_runs(read):
     assert_allclose(curves["J"], -2 * (2 - p) / (p * (1 - p)))
     assert findings["best P(right)"] == pytest.approx(2 - np.sqrt(2), abs=1e-5)
     plain, centred = (curves[f"{name}: % solved"]["2⁻⁹"] for name in ("no baseline", "baseline V"))
-    stderr = np.sqrt((plain * (100 - plain) + centred * (100 - centred)) / 100)
+    stderr = np.sqrt((plain * (100 - plain) + centred * (100 - centred)) / 1000)
     assert centred - plain > 3 * stderr
 
 
