@@ -56,6 +56,17 @@ def rows(quick: bool) -> Iterator[Row]:
     yield Row("train with ppo", ppo, "built-in reinforce", plain)
     yield Row("train with a NumPy function", own, "built-in reinforce", plain, 0.15)
 
+    network = partial(tabpg.train, mdp, perceptron(*work.theta.shape), "reinforce", updates, BATCH)
+    run = partial(network, RATE, seeds=seeds, record_every=updates)
+    slower, plain = best_times([run, at_end], 6)
+    yield Row("train a JAX network with 16 hidden units", slower, "a table", plain)
+
+
+def perceptron(states: int, actions: int) -> tabpg.Network:
+    rng = np.random.default_rng(0)
+    weights = [rng.normal(0, 0.3, shape) for shape in [(states, 16), (16, actions)]]
+    return tabpg.Network(lambda w, x: jnp.tanh(x @ w[0]) @ w[1], np.eye(states), weights)
+
 
 def rewards_to_go(batch: tabpg.Batch) -> np.ndarray:
     returns = batch.rewards

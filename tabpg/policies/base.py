@@ -141,6 +141,10 @@ class Policy:
         """The same policy, with a theta along which finite differences give its gradient."""
         return self
 
+    def for_training(self) -> Self:
+        """The same policy, giving each theta the same bits in a stack of any length."""
+        return self
+
     def require_fit(self, mdp: MDP) -> None:
         """Raise a `PolicyError` if this policy can't be applied to `mdp`."""
         if self.is_table:

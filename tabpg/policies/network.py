@@ -1,8 +1,8 @@
 """A neural network as a policy, differentiated by its own framework in double precision."""
 
+import copy
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from tabpg.arrays import Flags, Floats, floats, frozen
 from tabpg.errors import PolicyError
 from tabpg.models.mdp import MDP
 from tabpg.policies.base import require_room_for_scores
+from tabpg.policies.batching import affordable_size, batch_size, in_batches
 from tabpg.policies.logits import LogitPolicy
 from tabpg.policies.stack import as_tables
 
@@ -28,7 +29,10 @@ _NUDGE = 1e-9
 
 
 class Framework(Protocol):
-    """A network at one flat theta. Tables are shaped like its outputs."""
+    """A network at a flat theta. Tables are shaped like its outputs.
+
+    All but `jacobian` also take a batch of thetas, and then every array has that axis first.
+    """
 
     theta: Floats
     trainable: Flags
@@ -37,7 +41,7 @@ class Framework(Protocol):
     shapes: dict[str, tuple[int, ...]]
     """The shape of each parameter by name, in theta's order."""
 
-    def outputs(self, theta: Floats, rows: slice) -> Floats: ...
+    def outputs(self, theta: Floats, rows: slice = EVERY_ROW) -> Floats: ...
     def jacobian(self, theta: Floats, rows: slice) -> Floats:
         """A row for each output, and a column for each parameter."""
 
@@ -83,10 +87,9 @@ class Network(LogitPolicy):
                 "requires_grad_() on it."
             )
         rng = np.random.default_rng(0)
-        # Away from the given theta, zeros hide nothing and no ReLU sits at its kink.
-        nearby = self.theta + 0.01 * (abs(self.theta) + 0.1) * self._random_direction(rng)
+        nearby = self._nearby(rng)
         try:
-            outputs = framework.outputs(nearby, EVERY_ROW)
+            outputs = framework.outputs(nearby)
         except PolicyError:
             raise
         except Exception as error:
@@ -101,8 +104,10 @@ class Network(LogitPolicy):
         self._shape = outputs.shape
         if (outputs >= 0).all() and abs(outputs.sum(axis=-1) - 1).max() < 1e-6:
             framework.gives_probabilities = True
-            outputs = framework.outputs(nearby, EVERY_ROW)
+            outputs = framework.outputs(nearby)
         self._require_derivative(nearby, outputs, rng)
+        self._batch_sizes: dict[str, int] = {}
+        self._pads_a_lone_theta = False
 
     def unflatten(self, vector: ArrayLike) -> Tree:
         """theta or a gradient, as a dict of arrays by parameter name, or as JAX's own tree."""
@@ -119,6 +124,11 @@ class Network(LogitPolicy):
                 f"theta changes {self._name(int(moved.argmax()))}, which is frozen. Leave it as it "
                 "is, or call requires_grad_() on the module."
             )
+        return other
+
+    def for_training(self) -> Self:
+        other = copy.copy(self)
+        other._pads_a_lone_theta = True
         return other
 
     def require_fit(self, mdp: MDP) -> None:
@@ -145,25 +155,23 @@ class Network(LogitPolicy):
         return False
 
     def logits(self, mdp: MDP, thetas: Floats) -> Floats:
-        return as_tables(
-            _each(partial(self._framework.outputs, rows=EVERY_ROW), self._shape, thetas)
-        )
+        return as_tables(self._each(self._framework.outputs, self._shape, thetas))
 
     def pull_back_logits(self, mdp: MDP, thetas: Floats, dJ_dlogits: Floats) -> Floats:
         tables = dJ_dlogits.reshape(len(thetas), *self._shape)
-        return _each(self._framework.pull_back, self.theta.shape, thetas, tables)
+        return self._each(self._framework.pull_back, self.theta.shape, thetas, tables)
 
     def push_forward_logits(
         self, mdp: MDP, thetas: Floats, pi: Floats, directions: Floats
     ) -> Floats:
-        change = as_tables(_each(self._framework.push_forward, self._shape, thetas, directions))
-        return np.where(pi == 0, 0.0, change)
+        change = self._each(self._framework.push_forward, self._shape, thetas, directions)
+        return np.where(pi == 0, 0.0, as_tables(change))
 
     def curvature_logits(
         self, mdp: MDP, thetas: Floats, dJ_dlogits: Floats, directions: Floats
     ) -> Floats:
         tables = dJ_dlogits.reshape(len(thetas), *self._shape)
-        return _each(self._framework.curvature, self.theta.shape, thetas, tables, directions)
+        return self._each(self._framework.curvature, self.theta.shape, thetas, tables, directions)
 
     def score_features(self, mdp: MDP, theta: Floats, pi: Floats) -> Floats:
         require_room_for_scores(pi.size, theta.size)
@@ -177,12 +185,30 @@ class Network(LogitPolicy):
     def __repr__(self) -> str:
         return f"Network({self.theta.size:,} parameters, logits of shape {self._shape})"
 
+    def _each(
+        self, operation: Callable[..., Floats], shape: tuple[int, ...], *stacks: Floats
+    ) -> Floats:
+        if len(stacks[0]) == 1 and not self._pads_a_lone_theta:
+            return in_batches(operation, 1, shape, stacks)
+        if operation.__name__ not in self._batch_sizes:
+            self._batch_sizes[operation.__name__] = self._batch_size(operation, stacks)
+        return in_batches(operation, self._batch_sizes[operation.__name__], shape, stacks)
+
+    def _batch_size(self, operation: Callable[..., Floats], stacks: tuple[Floats, ...]) -> int:
+        size = affordable_size(self.theta.size * math.prod(self._shape[:-1]))
+        if size == 1:
+            return 1
+        rng = np.random.default_rng(0)
+        thetas = np.array([self._nearby(rng) for _ in range(size)])
+        others = [rng.normal(size=(size, *stack.shape[1:])) for stack in stacks[1:]]
+        return batch_size(operation, [thetas, *others])
+
     def _jacobian_in_blocks(self, theta: Floats) -> Floats | None:
         """None unless each observation's logits depend on its own inputs alone."""
         framework, (*_, count, n_actions) = self._framework, self._shape
         if len(self._shape) > 2 or count <= BLOCK:
             return None
-        whole, jacobian = framework.outputs(theta, EVERY_ROW), np.empty((*self._shape, theta.size))
+        whole, jacobian = framework.outputs(theta), np.empty((*self._shape, theta.size))
         for begin in range(0, count, BLOCK):
             rows = slice(begin, begin + BLOCK)
             try:
@@ -200,7 +226,7 @@ class Network(LogitPolicy):
     def _require_derivative(self, theta: Floats, outputs: Floats, rng: np.random.Generator) -> None:
         shift, counted = _NUDGE * self._random_direction(rng), np.isfinite(outputs)
         table = rng.normal(size=outputs.shape) * counted
-        moved = self._framework.outputs(theta + shift, EVERY_ROW)
+        moved = self._framework.outputs(theta + shift)
         terms = table[counted] * (moved[counted] - outputs[counted])
         claimed = self._framework.pull_back(theta, table) @ shift
         allowed = 1e-3 * np.linalg.norm(terms) + 1e-13 * np.linalg.norm(outputs[counted])
@@ -209,6 +235,10 @@ class Network(LogitPolicy):
                 "The network's gradient does not match the changes in its outputs. It must not be "
                 "random, round to single precision, or stop gradients on the way to its logits."
             )
+
+    def _nearby(self, rng: np.random.Generator) -> Floats:
+        """Away from the given theta, zeros hide nothing and no ReLU sits at its kink."""
+        return self.theta + 0.01 * (abs(self.theta) + 0.1) * self._random_direction(rng)
 
     def _random_direction(self, rng: np.random.Generator) -> Floats:
         return rng.normal(size=self.theta.shape) * self._framework.trainable
@@ -245,12 +275,3 @@ def _framework_for(network: object, inputs: object, parameters: Tree) -> Framewo
     from tabpg.policies.network_jax import JaxFunction
 
     return JaxFunction(network, inputs, parameters)
-
-
-def _each(function: Callable[..., Floats], shape: tuple[int, ...], *stacks: Floats) -> Floats:
-    """One row at a time, since a batched product's bits would depend on the batch."""
-    results = np.full((len(stacks[0]), *shape), np.nan)
-    for row, arguments in enumerate(zip(*stacks, strict=True)):
-        if np.isfinite(arguments[0]).all():
-            results[row] = function(*arguments)
-    return results

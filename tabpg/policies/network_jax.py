@@ -1,6 +1,7 @@
 """A JAX function and its parameters as `Network` sees them: see `network.Framework`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -34,7 +35,7 @@ class JaxFunction:
         self.theta = np.concatenate([leaf.ravel() for leaf in leaves.values()])
         self.trainable = np.ones(len(self.theta), bool)
 
-    def outputs(self, theta: Floats, rows: slice) -> Floats:
+    def outputs(self, theta: Floats, rows: slice = slice(None)) -> Floats:
         return self._run(_outputs, theta, self._inputs[rows])
 
     def jacobian(self, theta: Floats, rows: slice) -> Floats:
@@ -58,7 +59,8 @@ class JaxFunction:
         if key not in self._compiled:
 
             def traced(theta: jax.Array, inputs: jax.Array, *others: jax.Array) -> jax.Array:
-                return operation(lambda point: self._logits(point, inputs), theta, *others)
+                single = partial(operation, lambda point: self._logits(point, inputs))
+                return (jax.vmap(single) if theta.ndim > 1 else single)(theta, *others)
 
             self._compiled[key] = jax.jit(traced)
         with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):

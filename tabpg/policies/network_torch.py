@@ -1,8 +1,10 @@
 """A PyTorch module as `Network` sees it: see `network.Framework`."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from threading import RLock
 from typing import Any
 
@@ -35,17 +37,18 @@ class TorchModule:
         if not named or any(map(torch.nn.parameter.is_lazy, named.values())):
             raise PolicyError("The module has no parameters yet. If it is lazy, run it once first.")
         self.shapes = {name: tuple(each.shape) for name, each in named.items()}
+        self._free = {name: each.shape for name, each in named.items() if each.requires_grad}
         self.theta = _array(_flat(list(named.values())))
         flags = [np.full(each.numel(), each.requires_grad) for each in named.values()]
         self.trainable = np.concatenate(flags)
 
-    def outputs(self, theta: Floats, rows: slice) -> Floats:
-        with self._at(theta), torch.no_grad():
-            return _array(self._logits(rows))
+    def outputs(self, theta: Floats, rows: slice = slice(None)) -> Floats:
+        with self._at(theta, rows, differentiable=False) as (logits, _):
+            return _array(logits)
 
     def jacobian(self, theta: Floats, rows: slice) -> Floats:
-        with self._at(theta) as parameters:
-            logits = self._logits(rows).flatten()
+        with self._at(theta, rows) as (table, parameters):
+            logits = table.flatten()
             matrix = np.zeros((len(logits), len(theta)))
             # Each pick has its own copy of every layer's gradient, so they go a few at a time.
             for picks in torch.arange(len(logits)).split(64):
@@ -62,23 +65,22 @@ class TorchModule:
         return matrix
 
     def pull_back(self, theta: Floats, table: Floats) -> Floats:
-        with self._at(theta) as parameters:
-            return self._in_theta(_gradient(self._logits(), parameters, torch.tensor(table)))
+        with self._at(theta) as (logits, parameters):
+            return self._like(theta, _gradient(logits, parameters, torch.tensor(table)))
 
     def push_forward(self, theta: Floats, direction: Floats) -> Floats:
         """The pull-back is linear in its table, so its own pull-back is the push-forward."""
-        with self._at(theta) as parameters:
-            logits = self._logits()
+        with self._at(theta) as (logits, parameters):
             table = torch.zeros_like(logits, requires_grad=True)
             pulled = _gradient(logits, parameters, table, again=True)
-            change = _gradient(pulled, [table], torch.tensor(direction[self.trainable]))
+            change = _gradient(pulled, [table], self._trainable_part(direction).flatten())
             return _array(change).reshape(logits.shape)
 
     def curvature(self, theta: Floats, table: Floats, direction: Floats) -> Floats:
-        with self._at(theta) as parameters:
-            pulled = _gradient(self._logits(), parameters, torch.tensor(table), again=True)
-            along = torch.tensor(direction[self.trainable])
-            return self._in_theta(_gradient(pulled, parameters, along))
+        with self._at(theta) as (logits, parameters):
+            pulled = _gradient(logits, parameters, torch.tensor(table), again=True)
+            along = self._trainable_part(direction).flatten()
+            return self._like(theta, _gradient(pulled, parameters, along))
 
     def nest(self, parts: dict[str, Floats]) -> dict[str, Floats]:
         return parts
@@ -89,18 +91,36 @@ class TorchModule:
         module = copy.deepcopy(self._module)
         return module, [each for each in module.parameters() if each.requires_grad]
 
-    @contextmanager
-    def _at(self, theta: Floats) -> Iterator[list[torch.Tensor]]:
-        """The trainable parameters, set to theta, with gradients on whatever the caller's mode."""
-        with _LOCK, torch.inference_mode(False), torch.enable_grad():
-            parameters = self._working[1]
-            torch.nn.utils.vector_to_parameters(torch.tensor(theta[self.trainable]), parameters)
-            yield parameters
+    @cached_property
+    def _batched(self) -> Any:
+        """Batches have a copy to themselves, as a module may keep what it has computed."""
+        return copy.deepcopy(self._module)
 
-    def _logits(self, rows: slice = slice(None)) -> torch.Tensor:
+    @contextmanager
+    def _at(
+        self, theta: Floats, rows: slice = slice(None), differentiable: bool = True
+    ) -> Iterator[tuple[torch.Tensor, list[torch.Tensor]]]:
+        """The logits at theta and the tensors that hold it, whatever the caller's gradient mode."""
+        with _LOCK, torch.inference_mode(False), torch.set_grad_enabled(differentiable):
+            values = self._trainable_part(theta)
+            if theta.ndim == 1:
+                module, parameters = self._working
+                torch.nn.utils.vector_to_parameters(values, parameters)
+                yield self._logits(module, rows), parameters
+            else:
+                yield torch.vmap(self._logits_given)(values.requires_grad_(), rows=rows), [values]
+
+    def _logits_given(self, values: torch.Tensor, rows: slice) -> torch.Tensor:
+        parts = values.split([math.prod(shape) for shape in self._free.values()])
+        named = {
+            name: part.view(self._free[name]) for name, part in zip(self._free, parts, strict=True)
+        }
+        return self._logits(partial(torch.func.functional_call, self._batched, named), rows)
+
+    def _logits(self, module: Callable[[torch.Tensor], Any], rows: slice) -> torch.Tensor:
         with _DoublePrecision():
             # The inputs are copied, as a module may work on them in place.
-            output = self._working[0](self._inputs[rows].clone())
+            output = module(self._inputs[rows].clone())
         if isinstance(output, torch.distributions.Categorical):
             output = output.logits
         if not isinstance(output, torch.Tensor):
@@ -110,13 +130,17 @@ class TorchModule:
             )
         return output.clamp_min(_TINY).log() if self.gives_probabilities else output
 
-    def _in_theta(self, gradient: torch.Tensor) -> Floats:
-        whole = np.zeros(len(self.theta))
-        whole[self.trainable] = _array(gradient)
+    def _trainable_part(self, vector: Floats) -> torch.Tensor:
+        return torch.from_numpy(vector.compress(self.trainable, axis=-1))
+
+    def _like(self, theta: Floats, gradient: torch.Tensor) -> Floats:
+        whole = np.zeros(theta.shape)
+        whole[..., self.trainable] = _array(gradient).reshape(*theta.shape[:-1], -1)
         return whole
 
     def __getstate__(self) -> dict[str, object]:
-        return {key: value for key, value in vars(self).items() if key != "_working"}
+        copies = "_working", "_batched"
+        return {key: value for key, value in vars(self).items() if key not in copies}
 
 
 class _DoublePrecision(TorchFunctionMode):

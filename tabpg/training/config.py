@@ -104,8 +104,11 @@ def first_iterates(
     if barrier:
         _ = policy.scale  # This refuses a probability of 0.
     least, notes = _checked_floor(policy, floor, bool(entropy or barrier) or not method.is_exact)
-    kind = TabularIterates if isinstance(policy, BoundPolicy) else LinearIterates
-    return kind(policy, least, policy.source.theta.reshape(1, -1)), notes
+    thetas = policy.source.theta.reshape(1, -1)
+    if not isinstance(policy, BoundPolicy):
+        return LinearIterates(policy, least, thetas), notes
+    bound = BoundPolicy(policy.mdp, policy.source.for_training(), policy.probabilities)
+    return TabularIterates(bound, least, thetas), notes
 
 
 def critic_maker(method: Method, rate: float | None) -> Callable[[int], Critic] | None:

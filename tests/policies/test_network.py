@@ -124,6 +124,53 @@ class Wrapped(nn.Module):
         return self.finish(self.body(inputs))
 
 
+class Aliased(nn.Module):
+    """It reaches its weight through a plain list, which a batch's parameters don't replace."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = perceptron()
+        self.hidden = [self.body[2].bias]
+
+    def forward(self, inputs):
+        return self.body(inputs) * self.hidden[0]
+
+
+def half_frozen():
+    module = perceptron()
+    module[0].requires_grad_(False)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("make", "inputs", "is_batched"),
+    [
+        (lambda: perceptron(nn.BatchNorm1d(3), nn.Softmax(-1)), INPUTS, True),
+        (half_frozen, INPUTS, True),
+        (Habits, np.arange(STATES), True),
+        (lambda: Wrapped(lambda logits: logits if logits.sum() < 99 else -logits), INPUTS, False),
+        (Aliased, INPUTS, False),
+    ],
+)
+def test_many_thetas_get_what_each_gets_alone(make, inputs, is_batched):
+    policy = tabpg.Network(make(), inputs)
+    shifts = np.random.default_rng(3).normal(size=(70, policy.theta.size))
+    thetas = policy.constrain(MDP, policy.theta + 0.3 * shifts, 0.0)
+    found, solution = tabpg.landscape(MDP, policy, thetas), tabpg.solve(MDP, policy)
+    assert (policy._batch_sizes["outputs"] > 1) == is_batched
+    for index in (0, 63, 69):
+        alone = tabpg.solve(MDP, policy.with_theta(thetas[index]))
+        assert_allclose(found.J[index], alone.J, rtol=1e-12)
+        assert_allclose(found.gradient[index], alone.gradient, atol=1e-12)
+    direction = thetas[0] - policy.theta
+    assert_allclose(solution.hessian @ direction, solution.hessian_product(direction), atol=1e-11)
+
+    many = tabpg.train(MDP, policy, "reinforce", 3, seeds=70)
+    assert_array_equal(
+        tabpg.train(MDP, policy, "reinforce", 3, seeds=1, seed=66).theta[0], many.theta[66]
+    )
+
+
 @pytest.mark.parametrize(
     ("module", "inputs", "words"),
     [
