@@ -9,11 +9,15 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import lower_builtin, type_callable
 from numba.np.arrayobj import populate_array
 from numpy.typing import NDArray
 
 from tabpg.arrays import CACHE_LINE, Floats
+
+# The doubles in one register. It may decide a kernel's speed, but never its result.
+VECTOR_LENGTH = 8 if "+avx512f" in get_host_cpu_features().split(",") else 4
 
 
 def on_stack(rows: int, columns: int, dtype: Any) -> NDArray[Any]:

@@ -30,13 +30,14 @@ from tabpg.sampling.stages.project import (
 )
 from tabpg.sampling.stages.walk import Trajectories
 from tabpg.sampling.stages.weigh import NOTHING
-from tabpg.vectors import add_multiple, on_stack
+from tabpg.vectors import VECTOR_LENGTH, add_multiple, on_stack
 
 # A matrix with this share of its entries stored is treated as dense.
 _DENSE_SHARE = 0.2
 # Dense rows are summed this many columns at a time, which stay in registers, unless they are short.
 _COLUMNS, _FEW_COLUMNS = 32, 8
-_ACTIONS, _SHARED_COLUMNS = 4, 16
+# Eight vectors of sums keep the multipliers busy, and more would not fit in AVX2's registers.
+_ACTIONS, _SHARED_COLUMNS = VECTOR_LENGTH // 2, 16
 
 
 class ScoreMatrix(NamedTuple):

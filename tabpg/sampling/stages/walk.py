@@ -222,7 +222,9 @@ def _fill_lanes(
             for member in range(_TEAM):
                 at = uint64(team * _TEAM + member)
                 aimed[at], fractions[at] = aim(rows[at], mix(keys[at] + tick * GOLDEN))
-                places[at] = aimed[at] + (tick - born[at]) * time_stride
+                # Without AVX-512, multiplying by 0 would take a tenth of this loop.
+                table = (tick - born[at]) * time_stride if time_stride else zero
+                places[at] = aimed[at] + table
         if lanes > _TEAM:
             for i in range(lanes):
                 places[i] = slots[places[i]]
