@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Idle threads of PyTorch and BLAS would otherwise spin on the cores that other workers need.
+PYTEST = OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/pytest --quiet --dist loadfile
 QUICK_TESTS = tabpg tests/test_conformance.py tests/models tests/formats/test_saving.py
 
 .PHONY: demo test test-peers test-newest lint figures bench
@@ -12,10 +14,10 @@ demo: $(VENV)/.base
 	@echo "The plot is in out/demo.png"
 
 test: $(VENV)/.test
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) --numprocesses auto --maxprocesses 4
 
 test-peers: $(VENV)/.peers
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile -m peers
+	$(PYTEST) --numprocesses 2 -m peers
 
 # The quick tests, with the newest dependencies. Give it the newest Python that Numba supports.
 test-newest:
