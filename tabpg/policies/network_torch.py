@@ -88,7 +88,8 @@ class TorchModule:
     @cached_property
     def _working(self) -> tuple[Any, list[torch.Tensor]]:
         """A copy whose parameters may be overwritten, and those of them that are trainable."""
-        module = copy.deepcopy(self._module)
+        with torch.enable_grad():  # Else a scripted module's copy has no trainable parameter.
+            module = copy.deepcopy(self._module)
         return module, [each for each in module.parameters() if each.requires_grad]
 
     @cached_property
@@ -131,7 +132,8 @@ class TorchModule:
         return output.clamp_min(_TINY).log() if self.gives_probabilities else output
 
     def _trainable_part(self, vector: Floats) -> torch.Tensor:
-        return torch.from_numpy(vector.compress(self.trainable, axis=-1))
+        # PyTorch aligns its own copy, and a product's last bits may depend on alignment.
+        return torch.tensor(vector.compress(self.trainable, axis=-1))
 
     def _like(self, theta: Floats, gradient: torch.Tensor) -> Floats:
         whole = np.zeros(theta.shape)

@@ -85,6 +85,11 @@ def test_common_habits():
     assert np.isfinite(tabpg.solve(MDP, policy).hessian).all()
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated", "ignore:The .grad attribute")
+def test_a_scripted_module():
+    assert_matches_autodiff(tabpg.Network(torch.jit.script(perceptron()), INPUTS), perceptron())
+
+
 def test_a_module_that_mixes_observations_gets_its_whole_jacobian():
     class Centred(nn.Sequential):
         def forward(self, inputs):
