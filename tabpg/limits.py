@@ -17,7 +17,7 @@ from tabpg.errors import TooLargeError
 Arguments = ParamSpec("Arguments")
 Found = TypeVar("Found")
 
-MAX_ENTRIES = 250_000_000  # of any array that `require_room` is asked about
+MAX_ENTRIES = 250_000_000  # of an array that `require_room` is asked about, by default
 
 # Files
 MAX_TEXT_BYTES = 250_000_000  # a text file of any format
@@ -46,7 +46,7 @@ MAX_LQ_CRITIC_DIMENSION = 40  # a learned critic's fit is cubic in the pairs of 
 # Exact values and moments
 MAX_HORIZON_WORK = 100_000_000_000  # operations of a recursion over steps
 MAX_SIGNED_STATES = 20_000  # for a recursion with a negative decay or discount
-MAX_STEP_TABLE_ENTRIES = 200_000_000  # steps times pairs, for exact moments
+MAX_STEP_TABLE_ENTRIES = 200_000_000  # steps times pairs, or steps times outcomes
 MAX_VARIANCE_SECONDS = 60.0  # as estimated from the model's size, and never timed
 MAX_VARIANCE_BYTES = 4e9  # likewise
 MAX_PERTURBATION_WORK = 4e9  # operations of an exact mean: several seconds' worth
@@ -70,6 +70,7 @@ MAX_TOTAL_STEPS = 1e14  # of one call to `sample` or `train`
 MAX_MEAN_STEPS = 30_000_000  # expected in an episode, or in a whole `rollout`
 MAX_WALKED_STEPS = 2**29  # that the walker holds at once
 MAX_REGRESSION_STEPS = 20_000_000  # expected in the batch of one regression
+MAX_BATCH_CELLS = 200_000_000  # of one array of a `Batch`, with its padding
 MAX_STEPS_HELD = 2**25  # of a run's batch; a larger one goes in pieces where it can
 MAX_FISHER_SIZE = 2000  # parameters of a natural gradient, unless theta is a table
 
@@ -80,12 +81,15 @@ MAX_SWEEP_CELLS = 200_000  # and so the values of any one of its axes
 _ALWAYS_FITS = 2**26
 
 
-def require_room(entries: int, what: str, remedy: str, copies: int = 2) -> None:
+def require_room(
+    entries: int, what: str, remedy: str, copies: int = 2, most: int | None = None
+) -> None:
     """Refuse an array that is too large, or that would not fit with the `copies` made of it."""
-    if entries > MAX_ENTRIES:
+    most = MAX_ENTRIES if most is None else most
+    if entries > most:
         raise TooLargeError(
             f"{what} would take {8e-9 * entries:,.1f} GB, and the limit is "
-            f"{8e-9 * MAX_ENTRIES:g} GB. {remedy}"
+            f"{8e-9 * most:g} GB. {remedy}"
         )
     require_memory(copies * 8 * entries, what, remedy)
 

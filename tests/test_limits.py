@@ -40,6 +40,15 @@ def test_a_cap_on_memory_gives_refusals_and_no_memory_error():
     assert printed.count("of memory is free") == 12
 
 
+def test_step_tables_and_batches_are_refused_past_200_million_entries():
+    long = tabpg.garnet(10, 20, 10, horizon=105_000)
+    with pytest.raises(tabpg.TooLargeError, match=r"coefficients of gae.*1\.6 GB"):
+        tabpg.moments(long, None, "gae")
+    wide = tabpg.rollout(tabpg.garnet(2, actions=5000, horizon=20), n=2100)
+    with pytest.raises(tabpg.TooLargeError, match=r"probabilities.*1\.6 GB"):
+        _ = wide.probabilities
+
+
 def test_a_failed_allocation_is_a_refusal_that_compare_can_go_on_from(monkeypatch):
     def fail(*arguments):
         raise MemoryError

@@ -15,7 +15,7 @@ from tabpg.display import SHOWN_ROWS, Printable, Summary
 from tabpg.episodes.layouts import Placement
 from tabpg.episodes.steps import Steps
 from tabpg.errors import suggest
-from tabpg.limits import require_room
+from tabpg.limits import MAX_BATCH_CELLS, require_room
 
 STEP_FIELDS = (
     "states",
@@ -152,7 +152,7 @@ class BatchFields:
         if name in ACTION_FIELDS:
             entries = math.prod(placement.shape) * steps.mdp.n_actions
             remedy = "Use fewer episodes, or logp and q, which are for the drawn action."
-            require_room(entries, f"The batch's {name}", remedy)
+            require_room(entries, f"The batch's {name}", remedy, most=MAX_BATCH_CELLS)
         return placement.spread(getattr(steps, name), self._padding(name))
 
     def summary(self, settings: str) -> Summary:

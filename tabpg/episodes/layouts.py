@@ -11,7 +11,7 @@ from tabpg.arrays import Flags, Integers
 from tabpg.errors import EstimatorError
 from tabpg.estimators.custom import check_layout
 from tabpg.lazy import cached_property
-from tabpg.limits import require_room
+from tabpg.limits import MAX_BATCH_CELLS, require_room
 
 # A packed row is about this many of the longest episodes wide.
 PACKED_EPISODES = 4
@@ -46,7 +46,8 @@ class Placement:
             return (int(self.offsets[-1]),)
         rows = len(self.lengths)
         what = f"A batch with {rows:,} rows of {self.width:,} steps"
-        require_room(rows * self.width, what, "Use fewer episodes, a max_steps, or layout='flat'.")
+        remedy = "Use fewer episodes, a max_steps, or layout='flat'."
+        require_room(rows * self.width, what, remedy, most=MAX_BATCH_CELLS)
         return (self.width, rows) if self.time_major else (rows, self.width)
 
     @cached_property

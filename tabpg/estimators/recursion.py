@@ -16,7 +16,7 @@ from tabpg.estimators.options import require_ending, sampled_steps
 from tabpg.estimators.step import Affine, Agent, Coefficient, Coefficients, EveryOutcome, Step
 from tabpg.exact.chain import induced_chain, weighted_chain
 from tabpg.lazy import cached_property
-from tabpg.limits import require_room
+from tabpg.limits import MAX_STEP_TABLE_ENTRIES, require_room
 from tabpg.linalg.divergence import explosive_states
 from tabpg.linalg.markov import Chain
 from tabpg.models.mdp import MDP
@@ -224,7 +224,8 @@ class Recursion:
 
     def _evaluate(self, step: EveryOutcome) -> Coefficients:
         what = f"The coefficients of {self.name} for every step and outcome"
-        require_room(self.table_size, what, "Cut episodes sooner, or use sample().", copies=4)
+        remedy = "Cut episodes sooner, or use sample()."
+        require_room(self.table_size, what, remedy, copies=4, most=MAX_STEP_TABLE_ENTRIES)
         return self.coefficients(step)
 
 
