@@ -35,6 +35,11 @@ def all_finite(array: Floats) -> bool:
     return bool(np.count_nonzero(np.isfinite(array)) == array.size)
 
 
+def finite_or_zero(array: Floats) -> Floats:
+    """With 0 for whatever is not finite. It copies only if there is any."""
+    return array if all_finite(array) else np.where(np.isfinite(array), array, 0.0)
+
+
 def aligned(*shape: int) -> Floats:
     """Zeros that start on a cache line, so that no vector straddles two."""
     size = math.prod(shape)

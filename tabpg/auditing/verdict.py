@@ -5,12 +5,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from tabpg.arrays import amount, whole
+from tabpg.arrays import amount, one_of, whole
 from tabpg.auditing.report import Report
 from tabpg.auditing.running import Ending, Outcome
 from tabpg.checks.verdict import Verdict
 from tabpg.display import Summary
-from tabpg.errors import TabpgError, suggest
+from tabpg.errors import TabpgError
 from tabpg.estimators.base import Estimator
 
 _ADAPTER = re.compile(r" The fault may equally be the adapter.*")  # An audit has none.
@@ -69,8 +69,8 @@ def checked_options(
     expect: str | None, known: list[str], seconds: float, seed: int
 ) -> tuple[float, int]:
     """Refuse bad options, and give the time limit and the seed as plain numbers."""
-    if expect is not None and expect not in known:
-        raise TabpgError(f"expect is {expect!r}. {suggest(str(expect), known)}")
+    if expect is not None:
+        one_of(expect, "expect", known)
     if not 0 < amount(seconds, "seconds") < 1e6:
         raise TabpgError(f"seconds is {seconds!r}. Give a positive time limit, such as 120.")
     if whole(seed, "seed", 0) >= 2**32:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tabpg.arrays import Floats, amount, flag, floats, fraction, frozen, whole
+from tabpg.arrays import Floats, amount, finite_or_zero, flag, floats, fraction, frozen, whole
 from tabpg.errors import EstimatorError, NeverEndsError, PolicyError, suggest
 from tabpg.estimators.problem import TabularProblem
 from tabpg.exact.chain import induced_chain
@@ -83,8 +83,7 @@ def state_table(mdp: MDP, table: float | Floats, what: str) -> Floats:
 def true_values(problem: TabularProblem) -> Floats:
     """(time_steps, S). A state that has no value is one that no episode visits."""
     values = problem.truth.V.reshape(-1, problem.mdp.n_states)
-    finite = np.isfinite(values)
-    return frozen(values if finite.all() else np.where(finite, values, 0.0))
+    return frozen(finite_or_zero(values))
 
 
 def critic_values(problem: TabularProblem, critic: Table) -> Floats:

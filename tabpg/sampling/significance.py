@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
-from tabpg.arrays import Floats
+from tabpg.arrays import Floats, finite_or_zero
 from tabpg.estimators.problem import Problem
 from tabpg.exact_moments.figures import norm
 from tabpg.models.mdp import MDP
@@ -87,7 +87,7 @@ def largest_event(problem: Problem[Any, Any]) -> float | Floats:
     mdp, policy = problem.mdp, problem.policy
     if not isinstance(mdp, MDP):
         return 0.0  # Gaussian noise has no rare branches.
-    values = np.nan_to_num(problem.truth.V, nan=0, posinf=0, neginf=0)
+    values = finite_or_zero(problem.truth.V)
     noise = mdp.outcomes.noise.max(initial=0)
     full_return = abs(mdp.outcomes.reward).max() + abs(values).max() + 3 * noise
     if policy.features is None:

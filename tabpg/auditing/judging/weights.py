@@ -202,10 +202,8 @@ def explain_weights(
         return
     mirror = np.arange(len(r.t)) + r.lengths.astype(int) - 1 - 2 * r.t
     mirrored = replace(r, mask=r.mask[mirror], batch=r.batch[mirror])
-    if (
-        fit_weights(mirrored, signal.numbers[mirror], steps.t, direct=r.values[mirror]).misfit
-        < 1e-3
-    ):
+    backwards = fit_weights(mirrored, signal.numbers[mirror], steps.t, direct=r.values[mirror])
+    if backwards.misfit < 1e-3:
         text = "Each episode's returns are in reverse order, so its first step gets the last one's."
         report.fault("misaligned-advantages", f"{text} Reverse the list after filling it.")
         return
@@ -215,9 +213,8 @@ def explain_weights(
     shaping = np.column_stack([steps.features, abs(steps.features), steps.features**2, logs])
     shaped = fit_weights(r, signal.numbers, steps.t, traced=shaping, direct=logs).misfit
     is_hidden = steps.other_critics or "loss has another layer" in evidence.recording.signs
-    if fit_weights(r, signal.numbers, steps.t, direct=np.exp(logs) * (1 + logs)).misfit < min(
-        0.5 * shaped, 0.1 * plain
-    ):
+    with_entropy = fit_weights(r, signal.numbers, steps.t, direct=np.exp(logs) * (1 + logs)).misfit
+    if with_entropy < min(0.5 * shaped, 0.1 * plain):
         text = "The loss has the entropy term −π log π of the action taken alone."
         report.fault("entropy-of-taken-action", text)
     elif name and shaped > 0.7 * plain and not is_hidden:

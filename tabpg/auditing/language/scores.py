@@ -89,9 +89,8 @@ def _trained(seen: Transcript, sampled: Sampled, starts: dict[int, int]) -> Trai
     records, places, gradients = [], [], []  # type: ignore[var-annotated]
     for row in seen.rows:
         source, length = row.source, lengths[row.answer]
-        gradient = np.vstack([row.gradient[row.columns, tree.LIVE], np.zeros(len(tree.ACTIONS))])[
-            :length
-        ]
+        padded = np.vstack([row.gradient[row.columns, tree.LIVE], np.zeros(len(tree.ACTIONS))])
+        gradient = padded[:length]
         first, at = firsts.setdefault((source.backward, row.answer), (source, len(records)))
         if first is not source and row.is_certain:  # One loss has two passes over this answer.
             gradients[at : at + length] = list(gradients[at : at + length] + gradient)

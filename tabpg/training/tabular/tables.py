@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from tabpg.arrays import Floats, all_finite
+from tabpg.arrays import Floats, all_finite, finite_or_zero
 from tabpg.errors import TooLargeError
 from tabpg.exact.stacked import StackedEvaluation, evaluate_stack
 from tabpg.lazy import cached_property
@@ -99,7 +99,7 @@ class TabularIterates(Iterates):
     @cached_property
     def values(self) -> Floats:
         V = self._evaluated(values=True).V.reshape(len(self.thetas), -1, self.mdp.n_states)
-        return V if all_finite(V) else np.where(np.isfinite(V), V, 0.0)
+        return finite_or_zero(V)
 
     def values_on(self, mdp: MDP) -> Floats:
         """(runs, S): V under another objective."""
