@@ -11,18 +11,16 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from tabpg.arrays import Flags, Floats
-from tabpg.errors import ConvergenceError, NeverEndsError, PolicyError, TooLargeError
-from tabpg.jit import kernel
+from tabpg.errors import NeverEndsError, PolicyError, TooLargeError
 from tabpg.lazy import cached_property
 from tabpg.limits import MAX_LQ_TABLE_ENTRIES
+from tabpg.linalg.lyapunov import lyapunov, propagate
 from tabpg.linalg.semidefinite import shortest_solution
 from tabpg.lq.policies import BoundLinear
 from tabpg.models.lq import LQ, spectral_radius
 
 # An eigenvalue this close to the edge of stability cannot be told from one on it.
 EDGE = 1e-12
-# Up to this size, a call to BLAS takes longer than a product's plain loops.
-_SMALL_MATRIX = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,12 +111,12 @@ class Loop:
                 cost[:, 0, -1, -1] += discount / (1 - discount) * shocks
             return cost
         moves = np.sqrt(discount) * self.closed[:, :steps].mT
-        cost = _propagate(moves[:, ::-1], step_cost[:, :steps][:, ::-1], steps)[:, ::-1]
+        cost = propagate(moves[:, ::-1], step_cost[:, :steps][:, ::-1], steps)[:, ::-1]
         # A shock adds a constant, which the later steps pass on with only the discount.
         shocks = discount * np.einsum("ktij,kij->kt", cost[:, 1:], self.shock)[..., None, None]
         if steps > 1:
             passing = np.full((len(cost), 1, 1, 1), np.sqrt(discount))
-            cost[:, :-1, -1, -1] += _propagate(passing, shocks[:, ::-1], steps - 1)[:, ::-1, 0, 0]
+            cost[:, :-1, -1, -1] += propagate(passing, shocks[:, ::-1], steps - 1)[:, ::-1, 0, 0]
         return cost
 
     @cached_property
@@ -139,7 +137,7 @@ class Loop:
             return lyapunov(np.sqrt(discount) * self.closed, entering[:, None])
         entering = discount ** np.arange(steps)[:, None, None] * self.shock[:, None]
         entering[:, 0] = self.start
-        return _propagate(np.sqrt(discount) * np.roll(self.closed, 1, axis=1), entering, steps)
+        return propagate(np.sqrt(discount) * np.roll(self.closed, 1, axis=1), entering, steps)
 
     @cached_property
     def J(self) -> Floats:
@@ -317,76 +315,11 @@ def require_finite_total(policy: BoundLinear) -> None:
             )
 
 
-@np.errstate(over="ignore", invalid="ignore")
-def lyapunov(F: Floats, C: Floats) -> Floats:
-    """X = C + F X Fᵀ, for stacks of stable F. The solution is verified, or this raises."""
-    X = _power_series(F, C)
-    # Repeated squaring loses digits where F is far from normal, and refinement restores them.
-    for _ in range(4):
-        residual = C + F @ X @ F.mT - X
-        size = _largest(abs(C) + abs(F) @ abs(X) @ abs(F).mT)
-        verified = np.isfinite(size) & (_largest(residual) <= 1e-14 * F.shape[-1] * size)
-        if verified.all():
-            return (X + X.mT) / 2
-        X = np.where(verified[..., None, None], X, X + _power_series(F, residual))
-    raise ConvergenceError(
-        "A Lyapunov equation failed its residual check. Use a more stable gain, or rescale the "
-        "state so that its dimensions are of like size."
-    )
-
-
-def _power_series(F: Floats, C: Floats) -> Floats:
-    """Σ Fʲ C Fʲᵀ, doubling the number of terms each time."""
-    for _ in range(64):
-        C = C + F @ C @ F.mT
-        F = F @ F
-        F[~(_largest(F) > 1e-100)] = 0
-        if not np.count_nonzero(F):
-            break
-    return C
-
-
-def _propagate(F: Floats, C: Floats, steps: int) -> Floats:
-    """(k, steps, n, n): Xₜ = Cₜ + Fₜ Xₜ₋₁ Fₜᵀ from X₀ = C₀. F and C may have one step for all."""
-    X = np.empty((len(F), steps, *F.shape[2:]), np.result_type(F, C))
-    X[:] = C
-    if F.shape[-1] <= _SMALL_MATRIX:
-        _propagate_small(np.array(F, X.dtype, order="C"), X, np.empty(F.shape[-1], X.dtype))
-        return X
-    for t in range(1, steps):
-        move = F[:, min(t, F.shape[1] - 1)]
-        X[:, t] += move @ X[:, t - 1] @ move.mT
-    return X
-
-
-@kernel(_nrt=False)
-def _propagate_small(F: Floats, X: Floats, spare: Floats) -> None:
-    size = len(spare)
-    for row in range(len(X)):
-        for t in range(1, X.shape[1]):
-            move, last, now = F[row, min(t, F.shape[1] - 1)], X[row, t - 1], X[row, t]
-            for i in range(size):
-                for j in range(size):
-                    total = 0.0
-                    for k in range(size):
-                        total += move[i, k] * last[k, j]
-                    spare[j] = total
-                for j in range(size):
-                    total = 0.0
-                    for k in range(size):
-                        total += spare[k] * move[j, k]
-                    now[i, j] += total
-
-
 def _bordered(matrix: Floats) -> Floats:
     """With a row and a column of zeros added. `np.pad` takes twenty times as long."""
     bordered = np.zeros((matrix.shape[0] + 1, matrix.shape[1] + 1))
     bordered[:-1, :-1] = matrix
     return bordered
-
-
-def _largest(matrices: Floats) -> Floats:
-    return abs(matrices).max(axis=(-2, -1))
 
 
 def _inner(left: Floats, right: Floats) -> Floats:
