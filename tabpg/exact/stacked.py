@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tabpg.arrays import Floats, frozen
+from tabpg.arrays import Floats, all_finite, frozen
 from tabpg.errors import ConvergenceError, NeverEndsError, PolicyError, TabpgError
 from tabpg.exact import lanes, small
 from tabpg.exact.finite import WORK_PER_CALL, backward, empty_values, forward
@@ -83,7 +83,7 @@ def _evaluate_quickly(mdp: MDP, pi: Floats, entropy: float, found: small.Results
         return
     if not entropy and lanes.suits(mdp):
         lanes.evaluate_lanes(model, mdp.ends, pi, found)
-        if not np.isnan(found.J).any():
+        if all_finite(found.J):
             return
     rewards = step_rewards(mdp, pi.reshape(-1, size, n_actions), entropy)
     rewards = frozen(rewards.reshape(pi.shape) if entropy else rewards[None])

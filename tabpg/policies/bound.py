@@ -175,7 +175,7 @@ class BoundPolicy:
 def by_state(mdp: MDP, pi: Floats) -> Floats:
     """(..., S, A), from probabilities by observation. They are 0 where the episode is over."""
     table = pi if mdp.fully_observed else pi[..., mdp.observation, :]
-    return frozen(table * ~mdp.ends[:, None] if np.count_nonzero(mdp.ends) else table)
+    return frozen(table * mdp.live_actions if np.count_nonzero(mdp.ends) else table)
 
 
 def pool(mdp: MDP, table: Floats) -> Floats:

@@ -1,6 +1,7 @@
 """The loop over updates, which every model, policy, estimator and optimiser goes through."""
 
 import copy
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -9,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tabpg.arrays import Floats, keep_freed_memory
+from tabpg.arrays import Floats, frozen, keep_freed_memory
 from tabpg.errors import TabpgError
 from tabpg.exact_moments import figures
+from tabpg.jit import kernel
 from tabpg.sampling.stages.random import seed_key
 from tabpg.threads import map_in_order
 from tabpg.training.gradients import OneRun, Update
@@ -38,7 +40,8 @@ class RunBlock:
         self.rows = slice(runs.start, runs.stop)
         self.keys = np.array([seed_key(config.seed + run) for run in runs])
         self.alive, self.steps = np.ones(len(runs), bool), np.zeros(len(runs), np.int64)
-        self.n_alive = len(runs)
+        self.n_alive, self.n_records = len(runs), 0
+        self.records_reached: dict[int, int] = {}  # By each run that has diverged.
         self.policies = config.start.at(np.repeat(config.start.thetas, len(runs), axis=0))
         self.critic = config.new_critic(len(runs)) if config.new_critic else None
         self.states = [copy.deepcopy(config.state) for _ in runs if config.state is not None]
@@ -69,7 +72,7 @@ class RunBlock:
     def _update(self, update: Update[Any], state: State) -> State:
         config, index = self.config, update.index
         estimate = config.source.estimate(update)
-        self.steps += estimate.steps * self.alive
+        np.add(self.steps, estimate.steps, out=self.steps, where=self.alive)
         self._retire(index, estimate.failures)
         rate, entropy, barrier = [schedule.item(index) for schedule in config.schedules]
         rate /= (1 + index / config.optimizer.delay) ** config.optimizer.decay
@@ -102,6 +105,7 @@ class RunBlock:
                 run = self.runs[row]
                 self.alive[row] = False
                 self.n_alive -= 1
+                self.records_reached[run] = self.n_records
                 self._keep(row)
                 self.records.divergences.append(Divergence(self.config.seed + run, index, reason))
 
@@ -115,28 +119,24 @@ class RunBlock:
 
     def _record(self, update: Update[Any], gradients: Floats) -> None:
         records, policies = self.records, update.policies
-        alive = slice(None) if self.n_alive == len(self.runs) else self.alive
-        record = -(-update.index // self.config.record_every)
-
-        def store(table: Floats, figures: Floats) -> None:
-            table[self.rows, record][alive] = figures[alive]
-
-        records.steps[self.rows, record] = self.steps
-        store(records.J, policies.J)
-        store(records.gradient_norm, _norms(gradients))
+        column = self.rows, self.n_records
+        self.n_records += 1
+        records.steps[column] = self.steps
+        records.J[column] = policies.J
+        records.gradient_norm[column] = _norms(frozen(gradients))
         if records.regularised_J is not None:
             entropy = float(self.config.schedules.entropy[update.index])
-            store(records.regularised_J, policies.objective(entropy).value)
+            records.regularised_J[column] = policies.objective(entropy).value
         if records.thetas is not None:
-            store(records.thetas, policies.thetas)
+            records.thetas[column] = policies.thetas
         if records.moments is not None:
-            store(records.moments, _moments(self.config.moments_of, update))
+            records.moments[column] = _moments(self.config.moments_of, update)
 
     def _finish(self) -> None:
         for row in np.flatnonzero(self.alive).tolist():
             self._keep(row)
-        steps, unreached = self.records.steps[self.rows], np.isnan(self.records.J[self.rows])
-        steps[:] = np.where(unreached, self.steps[:, None], steps)
+        for run, reached in self.records_reached.items():
+            self.records.cut_off(run, reached, self.steps[run - self.runs.start])
 
 
 def train_blocks(
@@ -169,11 +169,19 @@ def train_blocks(
         report(sum(done.values()) / max(len(blocks) * config.updates, 1))
 
 
+@kernel
 def _norms(gradients: Floats) -> Floats:
-    norms = np.sqrt(np.square(gradients).sum(axis=1))
-    # On a plateau the squares underflow.
-    if np.count_nonzero(extreme := (norms < 1e-140) | (norms == np.inf)):
-        norms[extreme] = np.hypot.reduce(gradients[extreme], axis=1, initial=0.0)
+    norms = np.empty(len(gradients))
+    for run in range(len(gradients)):
+        total = 0.0
+        for j in range(gradients.shape[1]):
+            total += gradients[run, j] * gradients[run, j]
+        norm = math.sqrt(total)
+        if norm < 1e-140 or norm == math.inf:  # On a plateau the squares underflow.
+            norm = 0.0
+            for j in range(gradients.shape[1]):
+                norm = math.hypot(norm, gradients[run, j])
+        norms[run] = norm
     return norms
 
 

@@ -33,6 +33,13 @@ class Records:
         self.states: list[object] = [None] * runs
         self.divergences: list[Divergence] = []
 
+    def cut_off(self, run: int, reached: int, steps: int) -> None:
+        """A run that diverged has only its first `reached` records, and took no further steps."""
+        self.steps[run, reached:] = steps
+        for table in (self.J, self.gradient_norm, self.regularised_J, self.thetas, self.moments):
+            if table is not None:
+                table[run, reached:] = np.nan
+
     def training(self, optimizer: str, notes: list[str]) -> Training:
         config, method = self.config, self.config.method
         mdp, policy, schedules = method.start.mdp, method.start.policy, config.schedules
