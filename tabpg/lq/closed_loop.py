@@ -15,7 +15,7 @@ from tabpg.errors import NeverEndsError, PolicyError, TooLargeError
 from tabpg.lazy import cached_property
 from tabpg.limits import MAX_LQ_TABLE_ENTRIES
 from tabpg.linalg.lyapunov import lyapunov, propagate
-from tabpg.linalg.semidefinite import shortest_solution
+from tabpg.linalg.semidefinite import damped_solution
 from tabpg.lq.policies import BoundLinear
 from tabpg.models.lq import LQ, spectral_radius
 
@@ -204,8 +204,8 @@ class Loop:
     def natural(self, gradients: Floats, damping: float = 0.0) -> Floats:
         """(k, size): the shortest solution of (Fisher + damping · I) w = gradient."""
         by_gain, by_std = np.split(gradients, [self.policy.source.gain.size], axis=1)
-        blocks = self.gain_fisher + damping * np.eye(len(self.policy.features))
-        solved = shortest_solution(blocks, by_gain.reshape(*blocks.shape[:-1], 1))
+        blocks = self.gain_fisher
+        solved = damped_solution(blocks, by_gain.reshape(*blocks.shape[:-1], 1), damping)
         return np.hstack([solved.reshape(by_gain.shape), by_std / (self.std_fisher + damping)])
 
     def kl(self, other: "Loop") -> Floats:

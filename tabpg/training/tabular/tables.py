@@ -10,7 +10,7 @@ from tabpg.errors import TooLargeError
 from tabpg.exact.stacked import StackedEvaluation, evaluate_stack
 from tabpg.lazy import cached_property
 from tabpg.limits import MAX_FISHER_SIZE
-from tabpg.linalg.semidefinite import shortest_solution
+from tabpg.linalg.semidefinite import damped_solution
 from tabpg.models.mdp import MDP
 from tabpg.policies.bound import BoundPolicy, acting, by_state, pool
 from tabpg.training.iterates import Iterates, Objective
@@ -155,8 +155,8 @@ class TabularIterates(Iterates):
             stack = self.start.stack(self.thetas[runs])
             roots = np.sqrt(self.visits[runs] * stack.probabilities)
             scores = (roots[..., None] * stack.scores()).reshape(len(roots), -1, size)
-            fisher = scores.mT @ scores + damping * np.eye(size)
-            solutions[runs] = shortest_solution(fisher, gradients[runs, :, None])[..., 0]
+            fisher = scores.mT @ scores
+            solutions[runs] = damped_solution(fisher, gradients[runs, :, None], damping)[..., 0]
         return solutions
 
     def _natural_of_table(self, gradients: Floats, damping: float) -> Floats:
