@@ -19,7 +19,7 @@ from tabpg.models.mdp import MDP
 
 LANES = 64
 # Beyond these a block outgrows the cache, and one policy at a time is as quick.
-MOST_STATES, MOST_PAIRS = 40, 1024
+MOST_STATES, MOST_PAIRS = 32, 1024
 
 
 class Lanes(NamedTuple):
