@@ -289,9 +289,11 @@ class Design:
         else:
             shape = 2 ** (_CHECKED_PARAMETERS - 1), len(live)
             signs = np.random.default_rng(0).choice([-1.0, 1.0], shape)
-        axes = self.axial * sp.eye_array(len(live) if self.axial else 0, len(live))
-        half = sp.csr_array(sp.vstack([sp.csr_array(signs), axes]) * self.step[live])
-        return sp.csr_array(sp.vstack([half, -half]))
+        corners = signs * self.step[live]
+        if not self.axial:
+            return sp.csr_array(np.vstack([corners, -corners]))
+        half = [sp.csr_array(corners), sp.diags_array(self.axial * self.step[live], format="csr")]
+        return sp.csr_array(sp.vstack([*half, *(-part for part in half)]))
 
 
 def half_of_the_corners(size: int) -> Floats:

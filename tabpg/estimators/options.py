@@ -10,6 +10,7 @@ from tabpg.arrays import Floats, amount, finite_or_zero, flag, floats, fraction,
 from tabpg.errors import EstimatorError, NeverEndsError, PolicyError, suggest
 from tabpg.estimators.problem import TabularProblem
 from tabpg.exact.chain import induced_chain
+from tabpg.models.immutable import once_per_model
 from tabpg.models.mdp import MDP
 from tabpg.models.outcomes import MAX_REWARD, Columns
 from tabpg.policies.base import Policy
@@ -114,7 +115,11 @@ def q_table(mdp: MDP, critic: Table) -> Floats | None:
 
 def stopped_geometrically(policy: BoundPolicy) -> BoundPolicy:
     """The policy on a model with no discount, which ends with chance 1 − γ after each step."""
-    mdp = policy.mdp
+    return dataclasses.replace(policy, mdp=_stopped_model(policy.mdp))
+
+
+@once_per_model
+def _stopped_model(mdp: MDP) -> MDP:
     rows = mdp.columns
     count = len(rows.state)
     twice: dict[str, Any] = {
@@ -126,8 +131,7 @@ def stopped_geometrically(policy: BoundPolicy) -> BoundPolicy:
         terminated=np.concatenate([rows.terminated, np.ones(count, bool)]),
         **twice,
     )
-    stopped = MDP.from_columns(columns, mdp.n_states, mdp.n_actions, **mdp.options).replace(gamma=1)
-    return dataclasses.replace(policy, mdp=stopped)
+    return MDP.from_columns(columns, mdp.n_states, mdp.n_actions, **mdp.options).replace(gamma=1)
 
 
 def behaviour_option(value: Any) -> Behaviour:

@@ -36,7 +36,6 @@ class Regression(Estimator):
         options.require_episodes(problem.mdp, self.spec)
         if problem.mdp.gamma == 1 and not (problem.mdp.horizon or self._terms().max_steps):
             options.require_ending(problem.policy, self.spec)
-        self._terms().on(problem)  # This refuses what the terms do.
         return self._terms()
 
     def population(self, problem: TabularProblem) -> Recursion:

@@ -21,6 +21,7 @@ def regression_moments(problem: TabularProblem, estimator: Regression) -> Moment
     """Only `Compatible` has any, as its fit cancels."""
     terms = estimator.terms_on(problem)
     if not isinstance(estimator, Compatible):
+        terms.on(problem)  # Bad options are reported first.
         raise NotExactError(
             f"{estimator.spec} has no exact mean, as it divides by sampled quantities. Use "
             "sample(), or the estimator's limit(mdp, policy) for what it tends to with a large "

@@ -1,7 +1,8 @@
 """What both kinds of model share: they never change, and are equal if their contents are."""
 
-from collections.abc import Collection
-from typing import NoReturn
+from collections.abc import Callable, Collection
+from functools import wraps
+from typing import NoReturn, TypeVar
 
 from tabpg.display import Printable
 
@@ -43,3 +44,21 @@ class ImmutableModel(Printable):
 
     def __delattr__(self, key: str) -> NoReturn:
         self.__setattr__(key, None)
+
+
+Model = TypeVar("Model", bound=ImmutableModel)
+Derived = TypeVar("Derived")
+
+
+def once_per_model(derive: Callable[[Model], Derived]) -> Callable[[Model], Derived]:
+    """Keep the result with the model, as `train` may ask again for every run at every update."""
+    key = f"{derive.__module__}.{derive.__name__}"
+
+    @wraps(derive)
+    def kept(model: Model) -> Derived:
+        if key not in vars(model):
+            vars(model)[key] = derive(model)
+        derived: Derived = vars(model)[key]
+        return derived
+
+    return kept

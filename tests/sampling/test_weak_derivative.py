@@ -86,3 +86,11 @@ TRAP = tabpg.MDP.from_outcomes(
 def test_what_it_cannot_do_is_refused_with_a_remedy(run, mdp, policy, spec, message):
     with pytest.raises(tabpg.TabpgError, match=message):
         run(mdp, policy, spec)
+
+
+def test_tables_kept_with_a_model_do_not_pass_to_its_replacement():
+    used, fresh = tabpg.garnet(4, gamma=0.9), tabpg.garnet(4, gamma=0.5)
+    before = tabpg.sample(used, None, "weak-derivative", n=200).mean
+    after = tabpg.sample(used.replace(gamma=0.5), None, "weak-derivative", n=200).mean
+    assert np.array_equal(after, tabpg.sample(fresh, None, "weak-derivative", n=200).mean)
+    assert not np.array_equal(after, before)

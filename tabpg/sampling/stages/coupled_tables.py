@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tabpg.arrays import Floats, Integers, frozen
 from tabpg.jit import kernel
 from tabpg.linalg.csr import CSR
+from tabpg.models.immutable import once_per_model
 from tabpg.models.mdp import MDP
 from tabpg.sampling.stages.alias import Words
 from tabpg.sampling.stages.walk import NO_CUT
@@ -73,6 +74,14 @@ class CoupledRuns(NamedTuple):
 
 def make_coupled_model(mdp: MDP, truncation: int | None, steps: float = 1.0) -> CoupledModel:
     """`steps` is about how long an episode is."""
+    return _uncut_model(mdp)._replace(
+        truncation=min(truncation or NO_CUT, NO_CUT),
+        patience=NO_CUT if truncation else max(LEAST_PATIENCE, int(PATIENCE * steps)),
+    )
+
+
+@once_per_model
+def _uncut_model(mdp: MDP) -> CoupledModel:
     first, probability, next_state, reward, _, noise = mdp.outcomes
     over, extra = mdp.n_states, np.zeros(mdp.n_actions)
     first = np.append(first, first[-1] + 1 + np.arange(mdp.n_actions))
@@ -90,8 +99,8 @@ def make_coupled_model(mdp: MDP, truncation: int | None, steps: float = 1.0) -> 
         start_states=frozen(np.where(mdp.ends[starts], over, starts), uint32),
         n_actions=mdp.n_actions,
         gamma=float(mdp.gamma),
-        truncation=min(truncation or NO_CUT, NO_CUT),
-        patience=NO_CUT if truncation else max(LEAST_PATIENCE, int(PATIENCE * steps)),
+        truncation=NO_CUT,
+        patience=LEAST_PATIENCE,
         cdf=_cdf(below, first) if has_cdf else _NO_CDF,
     )
 
