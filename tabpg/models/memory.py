@@ -109,18 +109,24 @@ def _search(
     successors, first, sizes = links.successor.tolist(), links.first.tolist(), n_outcomes.tolist()
     seen, over = [*mdp.observation.tolist(), 0], [*mdp.ends.tolist(), True]
     starts = np.flatnonzero(mdp.start).tolist()
-    histories: list[_History] = [(state, ()) for state in starts]
-    index = {history: number for number, history in enumerate(histories)}
+    # A history's key is its window's number times `width`, plus its state. Tuples hash slowly.
+    windows: list[tuple[int, ...]] = [()]
+    window_numbers, width = {windows[0]: 0}, len(over)
+    keys, index = starts, {state: number for number, state in enumerate(starts)}
     outcomes = sum(sizes[state] for state in starts)
-    targets = []
-    for state, earlier in histories:
-        remembered = (*earlier, seen[state])[1 - k :]
+    what, targets = f"A memory of {k} observations", []
+    for key in keys:
+        earlier, state = divmod(key, width)
+        remembered = (*windows[earlier], seen[state])[1 - k :]
+        window = window_numbers.setdefault(remembered, len(windows))
+        if window == len(windows):
+            windows.append(remembered)
         for successor in successors[first[state] : first[state + 1]]:
-            history = successor, () if over[successor] else remembered
-            if history not in index:
-                index[history] = len(histories)
-                histories.append(history)
+            next_key = successor if over[successor] else window * width + successor
+            target = index.setdefault(next_key, len(keys))
+            if target == len(keys):
+                keys.append(next_key)
                 outcomes += sizes[successor]
-            targets.append(index[history])
-        check_expansion(f"A memory of {k} observations", "Lower k.", len(histories), outcomes)
-    return histories, targets
+            targets.append(target)
+        check_expansion(what, "Lower k.", len(keys), outcomes)
+    return [(key % width, windows[key // width]) for key in keys], targets
