@@ -114,7 +114,7 @@ class MeanProjector(Projector):
         return steps
 
     def _add(self, sums: Sums, steps: WeightedSteps, group: int) -> None:
-        _pool(steps, 0, len(steps.begins), sums)
+        pool_steps(steps, 0, len(steps.begins), sums)
 
 
 class WholeTable(Projector):
@@ -195,7 +195,7 @@ def row_at(rows: NDArray[np.uint32], time_stride: int, outcome: uint32, t: uint6
 
 
 @kernel(_nrt=False)
-def _pool(steps: WeightedSteps, first: int, stop: int, pooled: Floats) -> None:
+def pool_steps(steps: WeightedSteps, first: int, stop: int, pooled: Floats) -> None:
     """Add the weights of some episodes' steps to their rows."""
     outcomes, begins, ends, weights, rows, stride = steps
     for episode in range(first, stop):
@@ -219,23 +219,29 @@ def _add_whole_tables(steps: WeightedSteps, group: int, centre: Floats, sums: Su
     for first in range(0, count, len(buffer)):
         filled = min(len(buffer), count - first)
         for i in range(filled):
-            _pool(steps, (first + i) * group, (first + i + 1) * group, buffer[i])
+            pool_steps(steps, (first + i) * group, (first + i + 1) * group, buffer[i])
         add_centred(centre, buffer[:filled], sums)
 
 
-@inner_kernel(fastmath={"contract"})
+@inner_kernel(fastmath={"contract"}, forceinline=True)
+def centre_table(centre: Floats, pooled: Floats, totals: Floats) -> None:
+    """Turn weights, pooled action by action, into a table's estimate. `centre` is (A, rows)."""
+    n_actions, width = centre.shape
+    for o in range(width):
+        totals[o] = pooled[o]
+    for action in range(1, n_actions):
+        for o in range(width):
+            totals[o] += pooled[uint64(action * width + o)]
+    for action in range(n_actions):
+        for o in range(width):
+            pooled[uint64(action * width + o)] -= centre[action, o] * totals[o]
+
+
+@inner_kernel()
 def add_centred(centre: Floats, pooled: Floats, sums: Sums) -> None:
     """Turn rows of pooled weights into estimates, add those, and clear the rows."""
-    (n_actions, width), totals = centre.shape, sums[SPARE]
     for i in range(len(pooled)):
-        for o in range(width):
-            totals[o] = pooled[i, o]
-        for action in range(1, n_actions):
-            for o in range(width):
-                totals[o] += pooled[i, uint64(action * width + o)]
-        for action in range(n_actions):
-            for o in range(width):
-                pooled[i, uint64(action * width + o)] -= centre[action, o] * totals[o]
+        centre_table(centre, pooled[i], sums[SPARE])
     add_rows(sums, pooled)
     for i in range(len(pooled)):
         for j in range(pooled.shape[1]):

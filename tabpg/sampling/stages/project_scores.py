@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 from numpy import uint32, uint64
 
-from tabpg.arrays import Flags, Floats, Integers, aligned, frozen
+from tabpg.arrays import Floats, Integers, aligned, frozen
 from tabpg.jit import YES, inner_kernel, kernel
 from tabpg.linalg.csr import CSR, as_csr
 from tabpg.models.validation import Features
@@ -24,7 +24,9 @@ from tabpg.sampling.stages.project import (
     Projector,
     ScoreIndex,
     WeightedSteps,
+    centre_table,
     policy_index,
+    pool_steps,
     row_at,
     table_projector,
 )
@@ -54,7 +56,9 @@ def policy_projector(policy: BoundPolicy, steps: float, variance: bool) -> Proje
         return MeanProjector(policy_index(policy), policy.probabilities.size, policy.project)
     if policy.features is None:
         return table_projector(policy, steps)
-    if (shared := _shared_by_actions(policy.features, policy.mdp.n_actions)) is not None:
+    shared = _shared_by_actions(policy.features, policy.mdp.n_actions)
+    # Each estimate passes over all the rows, which must cost less than its steps' own features.
+    if shared is not None and len(shared) <= steps * shared.shape[1]:
         return SharedFeatures(policy, shared)
     return score_projector(
         ScoreMatrix(policy.scores, policy_index(policy)), policy.shape, steps, True
@@ -119,26 +123,20 @@ class SharedFeatures(Projector):
     def __init__(self, policy: BoundPolicy, shared: Floats) -> None:
         n_actions = policy.mdp.n_actions
         super().__init__(policy.shape, n_actions)
-        self.index, starts = policy_index(policy), range(0, shared.shape[1], _SHARED_COLUMNS)
+        self.index = policy_index(policy, by_action=True)
+        starts = range(0, shared.shape[1], _SHARED_COLUMNS)
         blocks = aligned(len(starts), len(shared), _SHARED_COLUMNS)
         for block, start in zip(blocks, starts, strict=True):
             columns = shared[:, start : start + _SHARED_COLUMNS]
             block[:, : columns.shape[1]] = columns
         self._blocks = frozen(blocks)
-        self._centre = frozen(policy.centre.reshape(-1, n_actions))
+        self._centre = frozen(policy.centre.reshape(-1, n_actions).T)
 
     def cost(self, steps: float) -> float:
-        return 2 * steps + (min(steps, len(self._centre)) + 4) * self.size / 96
+        return 2 * steps + (min(steps, self._centre.shape[1]) + 4) * self.size / 96
 
     def _add(self, sums: Sums, steps: WeightedSteps, group: int) -> None:
-        n_observations, n_actions = self._centre.shape
-        room = _Visits(
-            pooled=np.zeros(self._centre.size),
-            is_listed=np.zeros(n_observations, bool),
-            listed=np.empty(n_observations + 1, uint64),
-            centred=np.empty((n_actions, n_observations)),
-        )
-        _add_shared(steps, group, self._blocks, self._centre, room, sums)
+        _add_shared(steps, group, self._blocks, self._centre, sums)
 
 
 class SparseScores(Projector):
@@ -235,9 +233,10 @@ def _combine_for_actions(blocks: Floats, listed: Integers, weights: Floats, out:
         for first in range(0, n_actions, _ACTIONS):
             sums = on_stack(_ACTIONS, _SHARED_COLUMNS, np.float64)
             for k in range(len(listed)):
-                at = listed[k] * uint64(_SHARED_COLUMNS)
+                row = listed[k]
+                at = row * uint64(_SHARED_COLUMNS)
                 for a in range(_ACTIONS):
-                    weight = weights[uint64(min(first + a, n_actions - 1)), k]
+                    weight = weights[uint64(min(first + a, n_actions - 1)), row]
                     add_multiple(sums[a], _SHARED_COLUMNS, weight, block, at)
             for a in range(min(_ACTIONS, n_actions - first)):
                 for j in range(min(_SHARED_COLUMNS, width - column)):
@@ -268,48 +267,28 @@ def _add_dense(steps: WeightedSteps, group: int, matrix: Floats, sums: Sums) -> 
             filled = 0
 
 
-class _Visits(NamedTuple):
-    """Room for one estimate's weights."""
-
-    pooled: Floats  # By observation and action. It is cleared after each estimate.
-    is_listed: Flags
-    listed: Integers  # The observations that were visited.
-    centred: Floats  # (A, observations): a table's estimate, in the order of the list.
-
-
-@kernel(_nrt=False)
+@kernel
 def _add_shared(
-    steps: WeightedSteps,
-    group: int,
-    blocks: Floats,
-    centre: Floats,
-    room: _Visits,
-    sums: Sums,
+    steps: WeightedSteps, group: int, blocks: Floats, centre: Floats, sums: Sums
 ) -> None:
-    outcomes, begins, ends, weights, rows, stride = steps
-    pooled, is_listed, listed, centred = room
-    n_actions, buffer, filled = uint64(len(centred)), sums[BUFFER:], 0
-    for first in range(0, len(begins), group):
+    n_actions, n_rows = centre.shape
+    table, sizes, listed = np.zeros(centre.size), np.empty(n_rows), np.empty(n_rows, uint64)
+    buffer, filled = sums[BUFFER:], 0
+    for first in range(0, len(steps.begins), group):
+        pool_steps(steps, first, first + group, table)
+        centre_table(centre, table, sizes)
+        for action in range(n_actions):  # A row that was not visited keeps a size of 0.
+            for row in range(n_rows):
+                sizes[row] = abs(sizes[row]) + abs(table[uint64(action * n_rows + row)])
         count = uint64(0)
-        for episode in range(first, first + group):
-            begin = uint64(begins[episode])
-            for at in range(begin, uint64(ends[episode])):
-                row = row_at(rows, stride, outcomes[at], at - begin)
-                pooled[row] += weights[at]
-                listed[count] = seen = uint64(uint32(row) // uint32(n_actions))
-                count += uint64(not is_listed[seen])
-                is_listed[seen] = True
-        for k in range(count):
-            seen, total = listed[k], 0.0
-            for action in range(n_actions):
-                total += pooled[seen * n_actions + action]
-            for action in range(n_actions):
-                row = seen * n_actions + action
-                centred[action, k], pooled[row] = pooled[row] - centre[seen, action] * total, 0.0
-            is_listed[seen] = False
-        _combine_for_actions(blocks, listed[:count], centred, buffer[filled])
+        for row in range(n_rows):
+            listed[count] = row
+            count += uint64(sizes[row] != 0)
+        _combine_for_actions(blocks, listed[:count], table.reshape(centre.shape), buffer[filled])
+        for j in range(len(table)):
+            table[j] = 0.0
         filled += 1
-        if filled == len(buffer) or first + group == len(begins):
+        if filled == len(buffer) or first + group == len(steps.begins):
             add_rows(sums, buffer[:filled])
             filled = 0
 

@@ -1,6 +1,6 @@
 """Stages 2 and 3 in one pass, for discounted sums such as `reinforce`'s under a table of logits.
 
-It is a second form of `weigh` and of `project._pool`, which together take a third to a half longer.
+It is a second form of `weigh` and of `pool_steps`, which together take a third to a half longer.
 """
 
 from typing import NamedTuple
