@@ -8,7 +8,7 @@ from numpy import uint32, uint64
 from numpy.typing import NDArray
 
 from tabpg.arrays import Floats, frozen
-from tabpg.jit import kernel
+from tabpg.jit import inner_kernel, kernel
 
 _NO_INDICES = frozen(np.empty(0), np.int32)
 
@@ -62,7 +62,7 @@ def row_product(matrix: CSR, row: int | uint32, x: Floats) -> float:
     return total
 
 
-@kernel(_nrt=False, fastmath={"reassoc", "contract"})
+@inner_kernel(fastmath={"reassoc", "contract"})
 def long_row_product(matrix: CSR, row: uint64, pool: Floats, offset: uint64) -> float:
     """One row times the vector that begins at `pool[offset]`, vectorised for rows of features."""
     begin, end = uint64(matrix.indptr[row]), uint64(matrix.indptr[row + uint64(1)])

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from tabpg.arrays import Floats, Integers
-from tabpg.jit import kernel
+from tabpg.jit import inner_kernel, kernel
 from tabpg.linalg.csr import CSR, from_scipy
 from tabpg.linalg.triangular import Triangle, empty_triangle, sweep
 
@@ -162,7 +162,7 @@ def _eliminate_rows(
     return max(budget, 0.0)
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _push(heap: Integers, place: int, value: int) -> None:
     while place > 1 and heap[place // 2] > value:
         heap[place] = heap[place // 2]
@@ -170,7 +170,7 @@ def _push(heap: Integers, place: int, value: int) -> None:
     heap[place] = value
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _pop(heap: Integers, count: int) -> int:
     least, value, place = heap[1], heap[count], 1
     while 2 * place < count:

@@ -74,7 +74,7 @@ def fit_advantages(
     shortest_fit(table, NO, w)
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _fit_row(
     centre: Floats,
     scale: Floats,

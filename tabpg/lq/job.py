@@ -13,7 +13,7 @@ from tabpg.estimators.perturbation import Perturbation
 from tabpg.estimators.problem import Problem
 from tabpg.estimators.recursion import RewardSlopes
 from tabpg.estimators.step import Coefficients
-from tabpg.jit import ZERO, kernel
+from tabpg.jit import ZERO, inner_kernel, kernel
 from tabpg.lq.estimators import LQRecursion, TermKind, lq_recursion
 from tabpg.lq.policies import BoundLinear
 from tabpg.lq.truncation import safe_steps
@@ -192,7 +192,7 @@ def stopping_steps(survival: float, cut: int, key: uint64, first: int, count: in
     return lengths
 
 
-@kernel
+@inner_kernel(allocates=True)
 def _longest_first(lengths: Integers) -> Integers:
     """A counting sort. Lanes walk until their longest episode ends, so like should go with like."""
     longest = 0
@@ -209,7 +209,7 @@ def _longest_first(lengths: Integers) -> Integers:
     return order
 
 
-@kernel
+@inner_kernel(allocates=True)
 def _end_to_end(
     forms: Floats, frames: Floats, width: int, offsets: Integers, by_lane: Floats, out: Floats
 ) -> Floats:
@@ -226,7 +226,7 @@ def _end_to_end(
     return out
 
 
-@kernel
+@inner_kernel(allocates=True)
 def _add_next_values(
     share: float, offsets: Integers, values: Floats, last_values: Floats, terms: Floats
 ) -> None:
@@ -237,7 +237,7 @@ def _add_next_values(
         terms[last] += share * last_values[lane]
 
 
-@kernel
+@inner_kernel(allocates=True)
 def _side_by_side(weights: Floats, offsets: Integers, by_lane: Floats) -> None:
     for lane in range(len(offsets) - 1):
         begin = uint64(offsets[lane])
@@ -245,7 +245,7 @@ def _side_by_side(weights: Floats, offsets: Integers, by_lane: Floats) -> None:
             by_lane[t, lane] = weights[begin + uint64(t)]
 
 
-@kernel(fastmath={"contract"})
+@inner_kernel(allocates=True, fastmath={"contract"})
 def _project(
     walker: LinearWalker,
     tables: LinearTables,

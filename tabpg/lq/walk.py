@@ -11,7 +11,7 @@ from numpy import uint64
 from numpy.typing import NDArray
 
 from tabpg.arrays import Floats, frozen
-from tabpg.jit import ONE, ZERO, kernel
+from tabpg.jit import ONE, ZERO, inner_kernel, kernel
 from tabpg.linalg.products import multiply_transposed
 from tabpg.lq.policies import BoundLinear
 from tabpg.sampling.stages.normals import fill_normals
@@ -122,14 +122,14 @@ def walk_frames(
         advance(walker, controls, keys, t, frames, t * width, (t + 1) * width)
 
 
-@kernel
+@inner_kernel(allocates=True)
 def lanes_for(walker: LinearWalker, episodes: int, steps: int) -> int:
     n, width = walker.dynamics.shape
     entries = (steps + 1) * width + walker.time_steps * walker.actions * (n + 2)
     return max(min(LANES, episodes, MOST_ENTRIES // entries), 1)
 
 
-@kernel
+@inner_kernel(allocates=True)
 def new_rows(count: int, lanes: int) -> Floats:
     """Rows that begin on cache lines, and an odd number apart so as to share no cache set."""
     stride = ((lanes + 7) // 8 | 1) * 8
@@ -195,7 +195,7 @@ def advance(
     combine(walker.dynamics, frames, here, lanes, frames, to)
 
 
-@kernel(fastmath={"contract"}, _nrt=False)
+@inner_kernel(fastmath={"contract"})
 def combine(matrix: Floats, frames: Floats, here: int, lanes: int, out: Floats, to: int) -> None:
     """matrix @ the rows from `here` on, into the rows of `out` from `to` on."""
     for i in range(len(matrix)):

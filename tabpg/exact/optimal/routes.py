@@ -6,7 +6,7 @@ import scipy.sparse as sp
 from tabpg.arrays import Flags, Integers
 from tabpg.exact.chain import leaving, possible_moves
 from tabpg.exact.one_step import Tables, tables
-from tabpg.jit import kernel
+from tabpg.jit import inner_kernel, kernel
 from tabpg.models.mdp import MDP
 
 
@@ -93,7 +93,7 @@ def _attract(
         done += 1
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _settle(model: Tables, allowed: Flags, settled: Flags, choice: Integers, s: int) -> bool:
     """Choose the action most likely to end or to enter a settled state, if any can."""
     P = model.transitions

@@ -6,7 +6,7 @@ import numpy as np
 from numpy import uint64
 
 from tabpg.arrays import Floats, Integers
-from tabpg.jit import YES, kernel
+from tabpg.jit import YES, inner_kernel, kernel
 from tabpg.linalg.least_squares import shortest_fit
 from tabpg.sampling.stages.accumulate import Sums, add_rows
 from tabpg.sampling.stages.alias import Words
@@ -41,13 +41,13 @@ def random_signs(key: uint64, first: int, count: int, step: Floats) -> Floats:
     return words[: count * size].view(np.float64).reshape(count, size)
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _spread_bits(bits: uint64, words: Words, at: uint64) -> None:
     for j in range(64):
         words[at + uint64(j)] = bits << uint64(j)
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _take_signs(words: Words, at: uint64, sizes: Words) -> None:
     """A float's sign is its top bit."""
     for j in range(len(sizes)):
@@ -118,7 +118,7 @@ def add_patterned(patterns: Integers, returns: Floats, inverse_step: Floats, sum
         add_rows(sums, block[:filled])
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _write_slopes(patterns: Integers, half: float, inverse_step: Floats, out: Floats) -> None:
     for action in range(len(inverse_step)):
         at, bit = uint64(action * len(patterns)), np.uint8(1 << action)

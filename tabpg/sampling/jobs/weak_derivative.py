@@ -11,7 +11,7 @@ from tabpg.episodes.enumeration import Episodes
 from tabpg.estimators.options import sampled_steps, stopped_geometrically
 from tabpg.estimators.problem import TabularProblem
 from tabpg.estimators.weak_derivative import WeakDerivative
-from tabpg.jit import kernel
+from tabpg.jit import inner_kernel, kernel
 from tabpg.policies.bound import BoundPolicy
 from tabpg.sampling.job import Job
 from tabpg.sampling.stages.accumulate import Sums
@@ -171,7 +171,7 @@ def _split(splitter: Splitter, trunks: Episodes, key: uint64, first: int, every:
     )
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _pick(table: Floats, row: uint64, barred: int, chance: float) -> int:
     """A column of the row, in proportion to its entry, but never `barred`."""
     total = passed = 0.0

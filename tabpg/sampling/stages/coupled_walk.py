@@ -12,7 +12,7 @@ from numpy import uint64
 
 from tabpg.arrays import Floats, Integers
 from tabpg.errors import TooLargeError
-from tabpg.jit import kernel
+from tabpg.jit import inner_kernel, kernel
 from tabpg.linalg.csr import long_row_product
 from tabpg.sampling.stages.alias import Words
 from tabpg.sampling.stages.coupled_tables import (
@@ -105,7 +105,7 @@ def run_episodes(
         n_ended = _close_step(model, lanes, uint64(count), branching, ended)
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _refill(
     model: CoupledModel,
     runs: CoupledRuns,
@@ -136,13 +136,13 @@ def _refill(
     return taken
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _draw(key: Words, t: Words, use: uint64, chance: Floats) -> None:
     for lane in range(len(key)):
         chance[lane] = uniform(draw(key[lane], t[lane] + t[lane] + use))
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _count_live(state: Words, over: uint64) -> int:
     live = 0
     for lane in range(len(state)):
@@ -150,7 +150,7 @@ def _count_live(state: Words, over: uint64) -> int:
     return live
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _passed(cdf: Words, row: uint64, chance: uint64) -> uint64:
     """Floats from 0 up are ordered as their bits are, and integers are quicker to count by."""
     at, count = row * uint64(FEW - 1), uint64(0)
@@ -159,7 +159,7 @@ def _passed(cdf: Words, row: uint64, chance: uint64) -> uint64:
     return count
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _look_up_actions(
     model: CoupledModel, perturbed: PerturbedPolicy, patterns: Integers, lanes: _Lanes
 ) -> None:
@@ -171,7 +171,7 @@ def _look_up_actions(
         lanes.choice[i] = _passed(cdf, (row << bits) + pattern, chance[i])
 
 
-@kernel(_nrt=False, fastmath={"contract"})
+@inner_kernel(fastmath={"contract"})
 def _weigh_actions(
     observation: Indices, perturbed: PerturbedPolicy, pool: Floats, lanes: _Lanes, weights: Floats
 ) -> None:
@@ -195,7 +195,7 @@ def _weigh_actions(
                 weights[c, k] = base[at + c] + scale * pool[moved + c]
 
 
-@kernel(_nrt=False, fastmath={"contract"})
+@inner_kernel(fastmath={"contract"})
 def _exponentiate(weights: Floats, peak: Floats) -> None:
     """exp(logit − the lane's largest), to 13 digits. The library's exp would not vectorise."""
     n_actions, width = weights.shape
@@ -218,7 +218,7 @@ def _exp(gap: float) -> float:
     return y if gap > _NEGLIGIBLE_LOGIT else 0.0
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _choose(weights: Floats, chance: Floats, forced: Words, action: Words) -> None:
     """Invert each lane's distribution. An action of weight 0 cannot be drawn."""
     n_actions, width = weights.shape
@@ -234,7 +234,7 @@ def _choose(weights: Floats, chance: Floats, forced: Words, action: Words) -> No
         action[m], forced[m] = forced[m] - uint64(1) if forced[m] else action[m], 0
 
 
-@kernel(_nrt=False, fastmath={"contract"})
+@inner_kernel(fastmath={"contract"})
 def _move(model: CoupledModel, lanes: _Lanes) -> None:
     """Draw each lane's outcome, and take it."""
     first, below, noise = model.first, model.below, model.noise
@@ -264,7 +264,7 @@ def _move(model: CoupledModel, lanes: _Lanes) -> None:
         state[k] = model.next_state[at]
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _bisect(below: Floats, chance: Floats, outcome: Words, span: Words) -> None:
     for lane in range(len(span)):
         at, half = outcome[lane], span[lane] >> uint64(1)
@@ -272,7 +272,7 @@ def _bisect(below: Floats, chance: Floats, outcome: Words, span: Words) -> None:
         outcome[lane] = at + (half & -uint64(below[at + half] <= chance[lane]))
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _close_step(
     model: CoupledModel, lanes: _Lanes, idle: uint64, paired: bool, ended: Integers
 ) -> int:
@@ -303,7 +303,7 @@ def _close_step(
     return int(np.int64(count))
 
 
-@kernel(_nrt=False)
+@inner_kernel()
 def _invert(below: Floats, chance: float) -> uint64:
     chosen, span = uint64(0), uint64(len(below))
     while span > 1:
