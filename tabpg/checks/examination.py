@@ -8,13 +8,19 @@ from functools import partial
 from tabpg.arrays import Floats
 from tabpg.checks.diagnosis.advantages import Reading
 from tabpg.checks.diagnosis.findings import DROPPED_DISCOUNT, UNEXPLAINED, Finding
-from tabpg.checks.diagnosis.numbers import agree
+from tabpg.checks.diagnosis.numbers import agree, figure
 from tabpg.checks.experiments import critic, impulses, ratios, regularisers, scores, ties, weights
+from tabpg.checks.experiments.extremes import read_extremes
 from tabpg.checks.failing_episode import SideBySide
 from tabpg.checks.formulas.normalisation import Normalisation, Scope
 from tabpg.checks.formulas.objectives import RatioRule, Surrogate
 from tabpg.checks.probes.batches import Runner, UnitDesign
-from tabpg.checks.probes.expectation import Expectation, expectation, unseen_events
+from tabpg.checks.probes.expectation import (
+    Expectation,
+    bias_from_baseline,
+    expectation,
+    unseen_events,
+)
 from tabpg.checks.probes.survey import Survey
 from tabpg.checks.probes.trial import Trial
 from tabpg.episodes.user_function import FunctionError
@@ -81,6 +87,8 @@ class Examination:
             terms = list(self.terms)
             rule = None if self.faults else self.rule
             regularisers.judge_regularisers(survey, terms, self.reading, self._raw_scale, rule)
+        if can_experiment and self.weighable and not self.faults:
+            read_extremes(survey, self.reading)
 
     @property
     def faults(self) -> list[Finding]:
@@ -227,6 +235,8 @@ class Examination:
             if outcome == "unbiased":
                 if self.weighable and survey.repeatable and not (faulty or exact):
                     survey.findings += impulses.hidden_faults(survey)
+                if mean.exact and not (self.faults or self._has_twin):
+                    self._weigh_with_a_baseline_error(mean, provisional)
                 self._note_discount(mean.target.discounted)
         if outcome == "unbiased" or self.unsure:
             self._show(explain=False)
@@ -237,6 +247,20 @@ class Examination:
             self._note_discount(reading.normalisation.discounted or reading.form.whole)
         accounted_for = provisional or (reading and reading.findings)
         self._show(explain=outcome != "wrong already" and not accounted_for)
+
+    def _weigh_with_a_baseline_error(self, mean: Expectation, provisional: list[Finding]) -> None:
+        """An exact critic centres the weights, which hides a wrong factor beside them."""
+        survey = self.survey
+        if "values" not in survey.user.read:
+            return
+        if bias := bias_from_baseline(mean, survey.tolerance):
+            text = (
+                "Only an exact critic hides this. An error in V(s0), which is a mere baseline, "
+                f"moves its mean by {figure(bias)} of the gradient's norm, and should not move it."
+            )
+            scored = [each for each in provisional if each.name == "wrong-score"]
+            name = "wrong-score" if scored else "action-dependent-baseline"
+            survey.findings += [*scored, Finding(name, text)]
 
     def _note_discount(self, discounted: bool) -> None:
         survey = self.survey

@@ -120,7 +120,8 @@ def bias_notes(found: Examination, bias: float | None, wrong: bool) -> list[str]
     if mean is None or bias is None or mean.outcome == "inconclusive":
         return []
     if bias < _NO_BIAS:
-        return ["Under an exact critic and at a ratio of 1, its mean has no bias."] if wrong else []
+        text = "Under an exact critic and at a ratio of 1, its mean has no bias on these models."
+        return [text] if wrong else []
     size, where = mean.design.size, ""
     if size > 1:
         where = f" in {'groups' if size == options.group else 'batches'} of {size} episodes"
@@ -218,6 +219,7 @@ def not_exercised(survey: Survey, found: Examination | None = None) -> tuple[str
             ),
         }
     missed |= {
+        "several rows in one call": options.layout == "packed" and not survey.arranger.fills_rows,
         "masks with holes (holes=True)": not options.holes,
         f"any gamma but {min(gammas):g}": len(gammas) == 1,
         "a wrong critic (name the formula with expect=)": by_mean and "values" in read,

@@ -21,6 +21,8 @@ from tabpg.checks.formulas.algorithms import Algorithm, Sum
 from tabpg.checks.formulas.normalisation import Divisor, Drop, Normalisation, Scope
 from tabpg.checks.formulas.rollout import Rollout, ratio_or_zero
 
+# A fit with a coefficient this large has only found a way to make its sum constant.
+_ABSURD = 1e9
 # By whether V(s) is subtracted, and whether λ is 1.
 _FAMILIES = {
     (True, False): ("GAE", Sum.GAE),
@@ -165,6 +167,8 @@ def _fitted(
         # The sign is called flipped only if that leaves no difference without a name.
         if sign > 0 or not any(finding.name in GENERAL for finding in findings):
             break
+    if abs(differences.measured).max() > _ABSURD:
+        return None
     raw = np.zeros(len(rollout.rewards))
     raw[~rollout.holes] = recursion.evaluate(differences.measured)
     fitted = raw.copy()

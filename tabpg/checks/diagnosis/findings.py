@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 UNEXPLAINED = "unexplained"
 DROPPED_DISCOUNT = "gamma-t-dropped"
+CLIPPED = "extremes-clipped"
 _ADAPTER = "The fault may equally be the adapter's"
 
 # What to do about each fault. The finding's own text says what was measured.
@@ -31,6 +32,8 @@ FAULTS = {
     "rewards-a-step-late": "Rewards are a step late, or early: rewards[t] is what actions[t] "
     "earned.",
     "discounted-not-summed": "Rewards are never summed over the rest of the episode.",
+    "sum-cut-short": "It is right on short episodes alone. Carry the sum to the episode's end.",
+    "zero-taken-for-padding": "A reward or a value of 0 is data. Take the mask from batch.mask.",
     "lambda-ignored": "λ is ignored. If the code supports one value, pin it with lam=.",
     "gamma-ignored": "The code has a γ of its own. If that is intended, pin it with gamma=.",
     "gamma-missing-from-trace": "γ is missing from the trace. If the code has no discount by "
@@ -111,6 +114,7 @@ PRACTICES = (
     "truncated-step-dropped",
     "cut-answers-dropped",
     "td-on-lambda-return",
+    CLIPPED,
     DROPPED_DISCOUNT,
 )
 

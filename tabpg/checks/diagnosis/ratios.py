@@ -152,6 +152,13 @@ class RatioTable:
         rising, falling = self.edges(True, True), self.edges(False, True)
         return falling is not None and (rising is None or falling[0] >= rising[1])
 
+    def _is_clip(self, positive: bool, above: bool) -> bool:
+        """Whether every ratio beyond the first that loses its gradient loses it too."""
+        if (edges := self.edges(positive, above)) is None:
+            return True
+        beyond = self.ratios >= edges[1] if above else self.ratios <= edges[1]
+        return bool(self._is(0.0)[beyond & ((self.signs > 0) == positive)].all())
+
     def _usual_clip(self) -> tuple[float, float]:
         """The loss's own range as far as it shows one and that is usual, and otherwise 0.2."""
         sides = []
@@ -172,6 +179,8 @@ class RatioTable:
 
         if follows(self.ratios):
             sides = [(sign, above) for sign in (True, False) for above in (False, True)]
+            if not all(self._is_clip(*side) for side in sides):
+                return "wrong-ratio-weight"
             clipped = tuple(self.edges(*side) is not None for side in sides)
             return _MISPLACED_CLIPS.get(clipped, "wrong-ratio-weight")  # type: ignore[arg-type]
         for power, name in (_POWERS | {1 / self.heads: "ratio-per-head"}).items():

@@ -25,9 +25,9 @@ def sound_targets(rollout: Rollout) -> list[Form]:
     ]
 
 
-def _is_sound(rollout: Rollout, targets: Floats, tolerance: float) -> bool:
-    sound = (form.compute(rollout) * rollout.mask for form in sound_targets(rollout))
-    return any(agree(targets, each, tolerance) for each in sound)
+def _sound_matches(rollout: Rollout, targets: Floats, tolerance: float) -> list[Form]:
+    forms = sound_targets(rollout)
+    return [f for f in forms if agree(targets, f.compute(rollout) * rollout.mask, tolerance)]
 
 
 def is_swapped(rollout: Rollout, first: Floats, second: Floats, tolerance: float) -> Finding | None:
@@ -37,8 +37,8 @@ def is_swapped(rollout: Rollout, first: Floats, second: Floats, tolerance: float
     )
     if (
         not swapped
-        and _is_sound(rollout, first, tolerance)
-        and not _is_sound(rollout, second, tolerance)
+        and _sound_matches(rollout, first, tolerance)
+        and not _sound_matches(rollout, second, tolerance)
     ):
         reading = recognise(rollout, second, ALGORITHMS["gae"], tolerance)
         swapped = reading is not None
@@ -58,7 +58,11 @@ def judge_targets(
 
     `redrawn` gives a rollout and its targets, on which a recursion can be fitted if need be.
     """
-    if _is_sound(rollout, targets, tolerance):
+    if matches := _sound_matches(rollout, targets, tolerance):
+        weights_bootstrap = reading and reading.form.bootstraps and not reading.form.findings
+        if weights_bootstrap and rollout.cut.any() and not any(f.bootstraps for f in matches):
+            text = "At a truncated step, the value target takes 0 of V(s′), while A takes γ."
+            return [Finding("time-limit-as-termination", text)]
         return []
     raw = targets - rollout.values * rollout.mask
     if agree(targets - raw, targets, tolerance):

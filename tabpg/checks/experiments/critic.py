@@ -111,12 +111,14 @@ def read_critic(survey: Survey) -> None:
     if not slopes["values"].any():
         survey.missed.append("a critic's loss, as batch.values got no gradient")
         return
+    _read_padding(survey, first)
     reading = recognise(rollout, slopes["values"], _ERRORS, tolerance)
+    opening = "With A for the critic's target less V(s): " if reading else ""
     if reading is None:
         rollouts, gradients = joined([t.rollout for t in draws]), _by_step(survey, "values", draws)
         reading = measure_recursion(rollouts, gradients, _ERRORS, tolerance, symbol=_SYMBOL)
     findings = [
-        replace(each, name="wrong-critic-gradient") if each.name in GENERAL else each
+        Finding("wrong-critic-gradient" if each.name in GENERAL else each.name, opening + each.text)
         for each in (reading.form.findings if reading else ())
         if not each.practice
     ]
@@ -133,3 +135,17 @@ def read_critic(survey: Survey) -> None:
     survey.findings += findings
     if findings:
         survey.show(first, errors, slopes["values"], "gradient in values")
+
+
+def _read_padding(survey: Survey, trial: Trial) -> None:
+    if survey.options.layout != "padded":
+        return
+    slopes = survey.results(trial)["values"].copy()
+    size = abs(slopes).max()
+    slopes[trial.calls.cell] = 0
+    if abs(slopes).max() > 10 * survey.tolerance * size:
+        text = (
+            f"The critic's values in the padding get a gradient of up to "
+            f"{figure(abs(slopes).max() / size)} of the largest, and should get 0."
+        )
+        survey.fault("padding-in-loss", text)

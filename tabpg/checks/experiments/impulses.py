@@ -131,6 +131,13 @@ def hidden_faults(survey: Survey) -> Iterator[Finding]:
                 f"{_Episode(trial, episode, 0, 'A').title}: A0 takes {share} of r{k}, and a "
                 f"mixture of n-step returns takes from 0 to {most}. An exact critic hides that.",
             )
+    if _carries_across_rows(survey):
+        yield Finding(
+            _FOREIGN,
+            "A takes a share of other rows' rewards unless its own step ends the episode, and "
+            "should take 0 or the same either way. Does its sum run along the wrong axis?",
+        )
+        return
     for ends in (rollout.terminated, rollout.cut):
         for step in np.flatnonzero(ends & ~rollout.last & ~rollout.starts)[:1]:
             shares = response(step + 1)
@@ -147,6 +154,18 @@ def hidden_faults(survey: Survey) -> Iterator[Finding]:
                     "episode's first reward, and should take 0.",
                 )
                 return
+
+
+def _carries_across_rows(survey: Survey) -> bool:
+    """A baseline from other rows is sound, but not if the step's own end flag switches it off."""
+    trial = survey.trials[0]
+    calls, done = trial.calls, trial.rollout.done
+    if survey.options.layout != "packed" or calls.rows_per_call < 3:
+        return False
+    own = calls.row == 1
+    raised = Variable("", "rewards", ~own & calls.mask).raised(trial, 1)
+    moves = abs(survey.weights(raised, 0) - survey.weights(trial)) > 20 * survey.tolerance
+    return bool(done[own].any() and moves[own].any() and (moves == ~done)[own].all())
 
 
 def _whitens(survey: Survey, actual: Weigher) -> bool:

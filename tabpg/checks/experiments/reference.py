@@ -11,11 +11,13 @@ import numpy as np
 from tabpg.arrays import Floats
 from tabpg.checks.calling import CheckedFunction
 from tabpg.checks.diagnosis.findings import Finding
-from tabpg.checks.diagnosis.numbers import agree, figure, multiple
+from tabpg.checks.diagnosis.numbers import TOLERANCE, agree, figure, multiple
+from tabpg.checks.experiments.extremes import SLACK
 from tabpg.checks.experiments.impulses import explain
 from tabpg.checks.experiments.ratios import stale_trials
 from tabpg.checks.experiments.regularisers import reference_k1
 from tabpg.checks.experiments.ties import close_rewards
+from tabpg.checks.probes import extremes
 from tabpg.checks.probes.survey import Survey
 from tabpg.checks.probes.trial import Trial
 from tabpg.episodes.user_function import FunctionError
@@ -62,6 +64,14 @@ def _situations(survey: Survey) -> Iterator[_Situation]:
             yield _Situation(stale, "At ratios other than 1, ", "wrong-ratio-weight")
         away = replace(first, k1=reference_k1(first.calls))
         yield _Situation(away, "Away from the reference policy, ", "wrong-regulariser")
+    if survey.tolerance <= 10 * TOLERANCE:
+        yield _Situation(extremes.with_zeros(first), "Given zeros, ", "not-linear", SLACK)
+        for sign in (1, -1):
+            trial = extremes.with_outliers(first, sign)
+            yield _Situation(trial, "Given outliers, ", "not-linear", SLACK)
+        if survey.measurable and survey.options.level != "advantages":
+            trial = extremes.with_sharp_policy(first)
+            yield _Situation(trial, "Under a sharp policy, ", "wrong-score", SLACK)
     if survey.has_offset:
         yield _Situation(first.times(0), "With every advantage at 0, ", "wrong-regulariser")
     if survey.options.group:

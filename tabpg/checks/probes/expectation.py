@@ -115,6 +115,22 @@ def expectation(
     return result
 
 
+def bias_from_baseline(mean: Expectation, tolerance: float) -> float:
+    """For an exact mean that is unbiased: the bias that an error in each first value gives it.
+
+    No sum bootstraps from that value, so a sound estimator has none.
+    """
+    design, measurements = mean.design, []
+    for each in mean.measurements:
+        trials = design.enumerated(each.probe, each.probe.wrong_at_first, _CELLS)
+        measurements.append(_measure(design, each.probe, trials, [mean.target], None))
+    again = replace(mean, measurements=measurements)
+    if _judge_exactly(again, tolerance):
+        return 0.0
+    tally = _joined(again)[mean.target]
+    return _ratio(np.linalg.norm(tally.u / mean.scale - tally.r), np.linalg.norm(tally.r))
+
+
 def unseen_events(probe: Probe, episodes: int, seen: Floats | None = None) -> tuple[str, float]:
     """For a function that is right on every episode drawn: the outcome, and the bias left open."""
     size = np.array([np.linalg.norm(_yardstick(probe, seen))])
@@ -161,7 +177,7 @@ def _measure(
     probe: Probe,
     trials: Iterable[Trial],
     targets: list[Target],
-    regularisers: Callable[[Trial], Any],
+    regularisers: Callable[[Trial], Any] | None,
 ) -> Measurement:
     """Run the estimator and the targets on the same episodes."""
     sums = np.zeros((len(targets), len(UnitMeans._fields), probe.policy.size))
@@ -170,7 +186,7 @@ def _measure(
         calls, rollout, output = trial.calls, trial.rollout, design.estimator.run(trial)
         chances, discounts = calls.chances, rollout.discounts * rollout.mask
         units += int(np.count_nonzero(chances))
-        extra += chances @ regularisers(trial)
+        extra += chances @ regularisers(trial) if regularisers else 0
         own = {False: output if design.estimator.by_call else unit_gradients(calls, output)}
         if any(target.supplied for target in targets):
             own[True] = unit_gradients(calls, output * discounts)

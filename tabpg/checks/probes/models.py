@@ -86,6 +86,12 @@ class Probe:
         return self.exact_critic + 0.6 * self.junk * ripple((self.mdp.n_states,), 0.5)
 
     @cached_property
+    def wrong_at_first(self) -> Floats:
+        """A critic that is exact but at an episode's first step, where it is only a baseline."""
+        later = self.exact_critic[1:] if len(self.exact_critic) > 1 else self.exact_critic
+        return np.vstack([self.wrong_critic[:1], later])
+
+    @cached_property
     def pool(self) -> Pool | None:
         """Every episode, or None if there are too many."""
         if len(self.mdp.outcomes.noise):
@@ -165,6 +171,11 @@ def small_probes(options: Options) -> list[Probe]:
     if options.holes:
         cases.insert(0, ("tool-calls", None))
     return _built(options, cases)
+
+
+def cycle_probe(options: Options) -> Probe:
+    """One whose episodes may have any length."""
+    return _probe(options, "cycle", None, 0)
 
 
 def _built(options: Options, cases: list[tuple[str, int | None]]) -> list[Probe]:

@@ -1,0 +1,151 @@
+"""Faults that lie outside the probes' range, or that an exact critic hides."""
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+import tabpg
+from tests.checks.planted import gae, logp
+
+CLIPPED = "extremes-clipped"
+
+
+def td_errors(b):
+    return b.rewards + b.gamma * b.next_values * ~b.terminated - b.values
+
+
+def in_chunks(size):
+    def advantages(b):
+        delta = td_errors(b)
+        for t in reversed(range(delta.shape[1] - 1)):
+            if (t + 1) % size:
+                delta[:, t] += b.gamma * b.lam * ~b.done[:, t] * delta[:, t + 1]
+        return delta
+
+    return advantages
+
+
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+def test_a_sum_in_chunks_is_not_gae(layout):
+    assert tabpg.check_advantages(in_chunks(32), "gae", layout).causes == ("sum-cut-short",)
+    assert tabpg.check_advantages(in_chunks(32), layout=layout).status == "correct"
+    assert tabpg.check_advantages(in_chunks(1000), "gae", layout).status == "correct"
+
+
+def test_a_mean_over_the_width_is_still_a_scale():
+    verdict = tabpg.check_advantages(lambda b: gae(b) / b.rewards.shape[1], "gae")
+    assert (verdict.status, verdict.scale_name) == ("scaled", "1/T")
+
+
+def test_code_that_refuses_long_rows_is_told_that_they_were_not_tried():
+    def advantages(b):
+        assert b.rewards.shape[1] < 20
+        return gae(b)
+
+    verdict = tabpg.check_advantages(advantages, "gae")
+    assert verdict.status == "correct"
+    assert "an episode of 72 steps, on which it fails" in verdict.not_exercised
+
+
+@pytest.mark.parametrize("field", ["rewards", "values"])
+@pytest.mark.parametrize("expect", ["unbiased", "gae"])
+def test_a_zero_is_no_padding(field, expect):
+    verdict = tabpg.check_advantages(lambda b: gae(b) * (b[field] != 0), expect)
+    assert verdict.causes == ("zero-taken-for-padding",)
+
+
+@pytest.mark.parametrize(
+    "clipped",
+    [
+        lambda b: gae(b).clip(max=20),
+        lambda b: gae(b).clip(min=-20),
+        lambda b: gae(b) * (abs(b.values) < 50),
+    ],
+)
+def test_a_clip_beyond_the_probes_is_a_practice(clipped):
+    verdict = tabpg.check_advantages(clipped, "gae")
+    assert (verdict.status, verdict.variants) == ("variant", (CLIPPED,))
+    assert tabpg.check_advantages(clipped, "gae", strict=True).causes == (CLIPPED,)
+    assert not tabpg.check_advantages(clipped, gae).ok
+
+
+@pytest.mark.parametrize(("bound", "is_seen"), [(5, True), (20, False)])
+def test_a_clamp_on_the_logits(bound, is_seen):
+    def loss(logits, b):
+        return -(logp(logits.clip(-bound, bound), b) * b.advantages).sum()
+
+    verdict = tabpg.check_loss(loss, layout="episode")
+    assert verdict.ok and (CLIPPED in verdict.variants) == is_seen
+
+
+@pytest.mark.parametrize(("least", "is_seen"), [(-2, True), (-5, False)])
+def test_a_clamp_on_the_deviation(least, is_seen):
+    def loss(outputs, b):
+        mean, log_std = outputs[0], outputs[1].clip(least, 2)
+        surprise = ((b.raw_actions - mean) / np.exp(log_std)) ** 2 / 2 + log_std
+        return (surprise.sum(-1) * b.advantages).sum()
+
+    verdict = tabpg.check_loss(loss, layout="episode", distribution="normal")
+    assert verdict.ok and (CLIPPED in verdict.variants) == is_seen
+
+
+@pytest.mark.parametrize(
+    ("probabilities", "causes"),
+    [
+        (lambda theta: softmax(theta, axis=1), ()),
+        (lambda theta: softmax(theta, axis=0), ("wrong-score",)),
+        (np.exp, ("wrong-score",)),
+    ],
+)
+def test_centred_weights_hide_no_wrong_score(probabilities, causes):
+    def gradient(theta, b):
+        weights, states = (td_errors(b) * b.gamma**b.t)[b.mask], b.states[b.mask]
+        scores = np.eye(theta.shape[1])[b.actions[b.mask]] - probabilities(theta)[states]
+        total = np.zeros_like(theta)
+        np.add.at(total, states, weights[:, None] * scores)
+        return total / len(b.rewards)
+
+    assert tabpg.check_gradient(gradient).causes == causes
+
+
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+def test_a_sum_along_the_wrong_axis(layout):
+    assert not tabpg.check_advantages(in_chunks(1000), layout=layout, time_major=True).ok
+
+
+def test_a_baseline_from_other_rows_is_sound():
+    def advantages(b):
+        return gae(b) - np.roll(td_errors(b), 1, axis=0) * (len(b.rewards) > 1)
+
+    assert tabpg.check_advantages(advantages, layout="packed").ok
+
+
+@pytest.mark.parametrize("bootstraps", [True, False])
+def test_targets_bootstrap_if_the_advantages_do(bootstraps):
+    def pair(b):
+        targets = b.bootstrapped_rewards if bootstraps else b.rewards.copy()
+        for t in reversed(range(targets.shape[1] - 1)):
+            targets[:, t] += b.gamma * ~b.done[:, t] * targets[:, t + 1]
+        return gae(b), targets
+
+    causes = () if bootstraps else ("time-limit-as-termination",)
+    assert tabpg.check_advantages(pair, "gae").causes == causes
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("critic_loss", "causes"),
+    [
+        (lambda errors, mask: (errors**2 * mask).mean(), ()),
+        (lambda errors, mask: (errors**2).mean(), ("padding-in-loss",)),
+        (lambda errors, mask: (errors * mask).mean() ** 2, ("wrong-critic-gradient",)),
+    ],
+)
+def test_a_critics_loss(critic_loss, causes):
+    def loss(logits, b):
+        scored = logits.log_softmax(-1).gather(-1, b.actions[..., None])[..., 0]
+        targets = (b.rewards + b.gamma * b.next_values * ~b.terminated).detach()
+        policy_loss = -(scored * b.advantages.detach() * b.mask).mean()
+        return policy_loss + critic_loss(b.values - targets, b.mask)
+
+    assert tabpg.check_loss(loss, attached=True, backend="torch").causes == causes
