@@ -13,7 +13,7 @@ from tabpg.auditing.tensors import ancestors
 
 Tensors = dict[torch.Tensor, torch.Tensor]
 _WALKED_PASSES = 4
-_EXPLANATIONS = {
+EXPLANATIONS = {
     "gradient-not-zeroed": "A step uses gradients that an earlier step has used already, added to "
     "its own. Call zero_grad() before each update's backward pass.",
     "gradient-discarded": "Gradients are computed and then cleared before any step uses them. Call "
@@ -59,13 +59,17 @@ class OptimiserWatch:
         on_backward: Callable[[torch.Tensor], None] = lambda loss: None,
     ) -> None:
         self.backward_passes = 0
-        self.steps = 0
+        self.steps = self._last_step_pass = 0
         self.ascends = False  # whether the last step's optimiser was told to maximise
         self._patches, self._on_step, self._on_backward = patches, on_step, on_backward
         self._pending: Tensors = {}  # what has been added to .grad since the parameter last moved
+        self._pending_passes: dict[torch.Tensor, set[int]] = {}  # and by which backward passes
+        self._used_passes: set[int] = set()
         self._watched: set[torch.Tensor] = set()
         self.optimised: set[torch.Tensor] = set()
         self._used: set[torch.Tensor] = set()
+        self._reached: set[torch.Tensor] = set()
+        self._opposed: dict[torch.Tensor, list[bool]] = {}  # by an optimiser's first parameter
         self._counts: Counter[str] = Counter()
         self._open: list[OptimiserStep] = []
         self.in_backward = False
@@ -79,10 +83,24 @@ class OptimiserWatch:
         idle = [p for p in self._watched - self.optimised if isinstance(p, torch.nn.Parameter)]
         return [p for p in idle if p in self._pending and self._pending[p].any()]
 
+    @property
+    def starved(self) -> list[torch.Tensor]:
+        """The trainable parameters of an optimiser that no gradient has reached."""
+        return [p for p in self.optimised if p.requires_grad and p not in self._reached]
+
+    @property
+    def discarded_passes(self) -> set[int]:
+        """The backward passes that no step has used or can still use, though a later one was."""
+        kept = self._used_passes.union(*self._pending_passes.values())
+        return set(range(1, max(self._used_passes, default=0))) - kept
+
     def faults(self, roles: Mapping[torch.Tensor, str] = {}) -> dict[str, str]:
         """`roles` may say whose some parameters are, as "the critic's"."""
         counts = self._counts
-        names = [name for name in ("gradient-not-zeroed", "gradient-altered") if counts[name]]
+        names = ["gradient-not-zeroed"] if counts["gradient-not-zeroed"] else []
+        # A gradient that is summed by hand points against its last part now and then.
+        if any(sum(opposed) > 0.8 * len(opposed) for opposed in self._opposed.values()):
+            names.append("gradient-altered")
         if counts["gradient-discarded"] >= self.steps / 2 > 0:
             names.append("gradient-discarded")
         if counts["moved"] == 0 and counts["given"] > 2:  # A warm-up starts at a rate of 0.
@@ -92,10 +110,10 @@ class OptimiserWatch:
         idle = self.idle
         if idle and self.steps:
             names.append("parameters-not-optimised")
-        shapes = ", ".join(sorted({str(tuple(parameter.shape)) for parameter in idle}))
+        shapes = shapes_of(idle)
         owners = " and ".join(sorted({roles[p] for p in idle if p in roles}))
         whose = f", {owners} among them," if owners else ""
-        return {name: _EXPLANATIONS[name].format(shapes=shapes, whose=whose) for name in names}
+        return {name: EXPLANATIONS[name].format(shapes=shapes, whose=whose) for name in names}
 
     def _backward(self, original: Function, tensors: Any, *rest: Any, **more: Any) -> None:
         if self.in_backward:  # Gradient checkpointing calls it again from within.
@@ -127,6 +145,8 @@ class OptimiserWatch:
         if parameter.grad is None or not parameter.grad.to_dense().any():
             self._used.discard(parameter)
             self._pending.pop(parameter, None)
+            self._pending_passes.pop(parameter, None)
+        self._pending_passes.setdefault(parameter, set()).add(self.backward_passes)
         self._pending[parameter] = self._pending.get(parameter, 0) + gradient
 
     def _before_step(self, optimiser: torch.optim.Optimizer, *_: object) -> None:
@@ -136,6 +156,7 @@ class OptimiserWatch:
         given = {p: p.grad.to_dense().clone() for p in parameters if p.grad is not None}
         if not self._open:  # A subclass's step may call its parent's.
             self._judge_gradients(gradients, given)
+            self._note_passes(gradients, given)
         before = {parameter: parameter.detach().clone() for parameter in given}
         self._open.append(OptimiserStep(parameters, gradients, given, before))
 
@@ -145,10 +166,20 @@ class OptimiserWatch:
             self._counts["gradient-not-zeroed"] += 1
         elif not live and any(gradient.any() for gradient in computed.values()):
             self._counts["gradient-discarded"] += 1
-        elif _inner(computed, given) < 0:
-            self._counts["gradient-altered"] += 1
+        elif live:
+            self._opposed.setdefault(live[0], []).append(_inner(computed, given) < 0)
         self._counts["given"] += bool(live)
         self._used.update(live)
+
+    def _note_passes(self, computed: Tensors, given: Tensors) -> None:
+        self._reached.update(given)
+        for parameter in given:
+            self._used_passes |= self._pending_passes.pop(parameter, set())
+        # A program that makes up its own gradient may have saved those of any pass for it.
+        sizes = _inner(computed, computed) * _inner(given, given)
+        if _inner(computed, given) ** 2 <= 0.999 * sizes:
+            self._used_passes.update(range(self._last_step_pass, self.backward_passes + 1))
+        self._last_step_pass = self.backward_passes
 
     def _after_step(self, optimiser: torch.optim.Optimizer, *_: object) -> None:
         step = self._open.pop()
@@ -162,6 +193,10 @@ class OptimiserWatch:
             rates = [float(group.get("lr", 0)) for group in optimiser.param_groups]
             self._counts["optimiser-ascends"] += self.ascends or min(rates) < 0
         self._on_step(step)
+
+
+def shapes_of(parameters: list[torch.Tensor]) -> str:
+    return ", ".join(sorted({str(tuple(parameter.shape)) for parameter in parameters}))
 
 
 def _inner(first: Tensors, second: Tensors) -> float:

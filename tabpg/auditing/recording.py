@@ -146,6 +146,7 @@ class Recording:
     policy_layers: set[int] = field(default_factory=set)
     signs: set[str] = field(default_factory=set)
     action_sizes: tuple[int, ...] = ()  # the number of choices in each dimension; 0 is continuous
+    starved: str = ""  # the shapes of an optimiser's parameters that never got a gradient
     rollout: int = 0
     version: int = 0
     first: int = 0

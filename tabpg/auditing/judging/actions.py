@@ -13,6 +13,7 @@ from tabpg.checks.diagnosis.numbers import figure
 from tabpg.checks.formulas.heads import excess_likelihood
 
 _SATURATED = 3.0  # Beyond this, a draw cannot be recovered from its tanh in single precision.
+_FEWEST_UNDRAWN = 8
 _UNMATCHED = (
     "The inputs in its updates are not those that it acted on, and could not be matched to steps. "
     "If it normalises or augments observations again in the update, store what the policy saw."
@@ -91,6 +92,8 @@ def judge_actions(evidence: Evidence, rows: ScoredRows, report: Report) -> None:
             "The action comes from rsample() and keeps its gradient inside log_prob, which cancels "
             "the gradient of the mean. Use sample(), or detach the action.",
         )
+    if _bypasses_policy(evidence, rows, report):
+        return
     taken, share = evidence.taken[rows.observation], f"{wrong.sum()} of {len(wrong)} rows"
     if evidence.family == Family.CATEGORICAL:
         if wrong.sum() > 1 and _follows(rows.actions, taken) and not np.isnan(draws).any():
@@ -111,6 +114,20 @@ def judge_actions(evidence: Evidence, rows: ScoredRows, report: Report) -> None:
         _report_other_action(evidence, rows, report)
     elif np.isnan(draws).any() and evidence.family == Family.NORMAL:
         _judge_spread(evidence, rows, report)
+
+
+def _bypasses_policy(evidence: Evidence, rows: ScoredRows, report: Report) -> bool:
+    """A sampler that is seen to draw at some steps is not unseen at the others, but unused."""
+    undrawn = np.isnan(evidence.draws[np.unique(rows.observation)]).all(axis=1)
+    is_partial = undrawn.sum() >= _FEWEST_UNDRAWN and 0.01 < undrawn.mean() < 0.95
+    if not is_partial or evidence.matching.were_likened(rows.input):
+        return False
+    report.fault(
+        "action-not-sampled",
+        f"At {undrawn.sum()} of the {len(undrawn)} steps that it trains on, the policy drew no "
+        "action, as with ε-greedy exploration. Always take the policy's draw.",
+    )
+    return True
 
 
 def _action_errors(evidence: Evidence, rows: ScoredRows) -> Flags:
@@ -184,9 +201,15 @@ def _judge_spread(evidence: Evidence, rows: ScoredRows, report: Report) -> None:
 
     seen, first = np.unique(rows.observation, return_index=True)
     acted = evidence.acted[seen]
-    z = ((rows.actions[first] - acted[..., 0]) / acted[..., 1]).ravel()
-    z = z[np.isfinite(z)]
-    if len(z) > 50 and kstest(z, "norm").pvalue < 1e-7:
+    noise = (rows.actions[first] - acted[..., 0]) / acted[..., 1]
+    z, whole = noise[np.isfinite(noise)], noise[np.isfinite(noise).all(axis=1)]
+    if len(whole) > 50 and (abs(np.triu(np.atleast_2d(np.corrcoef(whole.T)), 1)) > 0.9).any():
+        report.fault(
+            "action-not-sampled",
+            "The action's dimensions share their noise, and are scored as if each had its own. "
+            "Draw noise of the mean's shape.",
+        )
+    elif len(z) > 50 and kstest(z, "norm").pvalue < 1e-7:
         bounds = rows.actions.min(axis=0), rows.actions.max(axis=0)
         reach = (acted[..., 0] + 2 * acted[..., 1] > bounds[1]).mean()
         is_taken = np.allclose(rows.actions, evidence.taken[rows.observation], atol=1e-5)

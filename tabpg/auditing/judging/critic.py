@@ -29,7 +29,7 @@ class CriticJudge:
         self.evidence, self.steps, self.policy = evidence, steps, policy
         self.pulls: list[Signal] = []
         self.measured: Measured | None = None
-        self.after_ends = 0
+        self.after_ends, self.skips_starts = 0, False
         rows = [
             (moment.backward, moment.update, row, -gradient)
             for call in steps.critic
@@ -45,6 +45,7 @@ class CriticJudge:
             (pulls != 0) & evidence.ended[seen] & (evidence.step[seen] == UNKNOWN)
         ).sum()
         first, places = steps.first_of(seen)
+        self.skips_starts = bool(len(places)) and steps.t[places].min() > 0
         known = np.ones(len(steps.t), bool)
         known[places] = ~_saturated(pulls, backward)[first]
         for signal in signals(steps, seen, pulls, backward, update):
@@ -70,7 +71,13 @@ class CriticJudge:
         """`unit` is the policy loss's, which the value coefficient is relative to."""
         policy = self.policy
         is_attached = "target-not-detached" in self.evidence.recording.signs
-        if (
+        if self.after_ends > 1 and self.skips_starts:
+            report.fault(
+                "wrong-critic-gradient",
+                f"The critic is trained at {self.after_ends} observations that ended an episode, "
+                "and at none that began one. Fit it at s, and not at the next observation.",
+            )
+        elif (
             self.after_ends > 1
             and not is_attached
             and "reset-step-as-transition" not in report.faults

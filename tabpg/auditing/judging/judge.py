@@ -9,11 +9,12 @@ from tabpg.auditing.judging.evidence import Evidence
 from tabpg.auditing.judging.fitting import Measured
 from tabpg.auditing.judging.policy import judge_policy, judge_reuse
 from tabpg.auditing.judging.ratios import judge_clip, judge_dimensions, judge_own_ratios
-from tabpg.auditing.judging.scoring import scoring_moment
+from tabpg.auditing.judging.scoring import ScoredRows, scoring_moment
 from tabpg.auditing.judging.steps import lay_out
 from tabpg.auditing.judging.weights import (
     explain_weights,
     fresh_signals,
+    judge_fading,
     judge_weights,
     loss_unit,
     read_weights,
@@ -45,6 +46,7 @@ def _judge(recording: Recording, report: Report) -> Measured | None:
     evidence = Evidence(recording, trained)
     rows = judge_rows(evidence, report)
     judge_actions(evidence, rows, report)
+    _note_unused(evidence, rows, report)
     if not report.faults & _MISPLACED:
         judge_policy(evidence, rows, report)
         judge_reuse(rows, report)
@@ -56,6 +58,9 @@ def _judge(recording: Recording, report: Report) -> Measured | None:
     if not report.faults:
         rows = rows[~evidence.is_rounded(rows)]
     given = fresh_signals(evidence, rows, steps, report)
+    if judge_fading(given[0], steps, report):
+        report.hidden("the advantages and the critic's targets")
+        return None
     policy, unit = read_weights(evidence, rows, steps, given), None
     critic = CriticJudge(evidence, steps, policy)
     if policy:
@@ -78,6 +83,28 @@ def _judge(recording: Recording, report: Report) -> Measured | None:
     elif steps.critic:
         report.hidden("the critic's targets")
     return policy
+
+
+def _note_unused(evidence: Evidence, rows: ScoredRows, report: Report) -> None:
+    """Either may be intended, as with episodes of evaluation or a frozen encoder."""
+    recording = evidence.recording
+    if recording.starved:
+        report.notes.append(
+            f"Parameters of shape {recording.starved} are in an optimiser and never get a "
+            "gradient. If they should learn, look for a detach() or no_grad() after them."
+        )
+    finished = range(recording.first, recording.rollout - 1)
+    taken = [
+        number
+        for number, event in enumerate(recording.events)
+        if event.action is not None and event.rollout in finished
+    ]
+    unused = ~np.isin(taken, evidence.step[rows.observation])
+    if len(taken) > 100 and unused.mean() > 0.5 and not report.faults:
+        report.notes.append(
+            f"{unused.mean():.0%} of the steps that it takes never enter the policy's loss. Unless "
+            "they are for evaluation, look at its minibatch indices and where it calls backward()."
+        )
 
 
 def _require_training(recording: Recording) -> None:
@@ -120,6 +147,10 @@ def _explain_no_gradient(recording: Recording, report: Report) -> None:
             f"{axis}The loss uses the policy's outputs, and they are no log-probabilities: they "
             "are never normalised by a softmax along the axis of the actions.",
         )
+        return
+    if "softmax-across-steps" in signs and sampled:
+        text = "A softmax runs across the steps, and should run along the axis of the actions."
+        report.fault("log-softmax-missing", text)
         return
     raise Unseen(
         "No gradient reached a policy's log-probability. The audit knows REINFORCE, A2C and PPO, "

@@ -56,6 +56,21 @@ def fresh_signals(
     )
 
 
+def judge_fading(signal: Signal, steps: JudgedSteps, report: Report) -> bool:
+    """Whether the weights die away over the run, which no schedule does so soon."""
+    mask = signal.rollout.mask
+    sizes = abs(signal.numbers[mask])[np.argsort(steps.time[mask])]
+    early, middle, late = (np.median(part) for part in np.array_split(sizes, 3))
+    if not (early > 0 and middle < early / 4 and late <= middle / 4):
+        return False
+    report.fault(
+        "wrong-scale",
+        f"The weights fade as the run goes on, from about {figure(early)} to {figure(late)} in "
+        f"{len(sizes):,} steps. If they carry γᵗ, start t afresh with each episode.",
+    )
+    return True
+
+
 def read_weights(
     evidence: Evidence, rows: ScoredRows, steps: JudgedSteps, given: list[Signal]
 ) -> Measured | None:
@@ -174,7 +189,11 @@ def loss_unit(measured: Measured, is_whitened: bool) -> float | None:
     unit, over_batch = (np.median(each[r.mask]) for each in (sizes, sizes * signal.counts))
     if abs(unit - 1) < slack:
         return 1.0
-    return None if abs(over_batch - 1) < max(slack, 0.15) else float(unit)
+    if abs(over_batch - 1) < max(slack, 0.15):
+        return None
+    # Over k accumulated minibatches it is 1/k, which whitening by the sample deviation blurs.
+    blur = over_batch * np.rint(1 / over_batch)
+    return float(unit / blur if is_whitened and abs(blur - 1) < 0.07 else unit)
 
 
 def explain_weights(

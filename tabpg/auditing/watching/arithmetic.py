@@ -174,7 +174,7 @@ class Arithmetic:
 
         def read(gradient: torch.Tensor) -> None:
             if moment := self.heads.layers.now():
-                self.heads.scored.append(head.rows)
+                self.heads.note_scored(head)
                 score.gradient.add((numbers(gradient).ravel() * factor).reshape(shape), moment)
 
         node.metadata["readers"].append(read)

@@ -26,14 +26,14 @@ _DIFFERENCES = ("SubBackward", "MseLoss", "SmoothL1Loss", "HuberLoss")
 
 
 class Heads:
-    """`scored` collects the input rows whose policy got a gradient, for its reader to empty.
+    """`scored` collects backward passes and the rows that they scored, for its reader to empty.
 
     `policy` has the policy's last layers, each with the spread of the actions that it gives.
     """
 
     def __init__(self, patches: Patches, layers: Layers) -> None:
         self.layers, self.recording = layers, layers.recording
-        self.scored: list[Integers] = []
+        self.scored: list[tuple[int, Integers]] = []
         self.policy: dict[nn.Module, float] = {}
         self._of: WeakKeyDictionary[Any, SeenHead] = WeakKeyDictionary()
         for kind in _FAMILIES:
@@ -79,6 +79,10 @@ class Heads:
             self._watch_deviation(head, tensors[1])
         return head
 
+    def note_scored(self, head: SeenHead) -> None:
+        if moment := self.layers.now():
+            self.scored.append((moment.backward, head.rows))
+
     def record_scoring(
         self,
         tensor: torch.Tensor,
@@ -87,7 +91,7 @@ class Heads:
         convert: Callable[[Floats], Floats],
     ) -> None:
         def converted(gradient: Floats) -> Floats:
-            self.scored.append(head.rows)
+            self.note_scored(head)
             return convert(gradient)
 
         self.layers.record_gradient(tensor, into, converted)

@@ -6,7 +6,7 @@ random, far enough for ratios to reach both sides of a clip.
 """
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from itertools import cycle
 from types import ModuleType
@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from tabpg.auditing.harm.guard import active_overlay, guarded
-from tabpg.auditing.optimisers import OptimiserStep, OptimiserWatch
+from tabpg.auditing.optimisers import EXPLANATIONS, OptimiserStep, OptimiserWatch, shapes_of
 from tabpg.auditing.patches import Patches
 from tabpg.auditing.recording import Event, Moment, Recording
 from tabpg.auditing.running import Enough, Outcome, run_guarded
@@ -33,6 +33,7 @@ _STALE_ROWS = 1000
 _UNWATCHED_STEPS, _UNSCORED_UPDATES = 30_000, 300
 _GRAPHS_READ = 200
 _FLAT_CRITIC = 1e-3
+_MOST_LOST = 0.45  # A stop at a large KL may discard one backward pass of a rollout's several.
 
 
 def record(
@@ -62,7 +63,8 @@ def record(
             recording.signs.add("stepped")
         if overlay.read_checkpoint:
             recording.signs.add("resumed")
-        return recording, outcome, watch.optimisers.faults(watch.roles())
+        recording.starved = shapes_of(watch.optimisers.starved)
+        return recording, outcome, watch.faults()
 
 
 def _run_eagerly(patches: Patches, _: ModuleType) -> None:
@@ -85,11 +87,28 @@ class _Watch:
         self.edges: Counter[str] = Counter()
         self.keys: list[int] = []
         self.scored: set[int] = set()  # the observations that this rollout's updates have scored
+        self.scored_in: defaultdict[int, set[int]] = defaultdict(set)  # by backward pass
         self.steps = self.new_steps = self.rollout_steps = self.stale_rows = self.looked = 0
         self.later_updates = 0  # those of the policy since it first moved
         self.moved = self.reuses = self.stopped = False
 
-    def roles(self) -> dict[torch.Tensor, str]:
+    def faults(self) -> dict[str, str]:
+        faults = self.optimisers.faults(self._roles())
+        if self._lost_passes() > _MOST_LOST * len(self.scored_in):
+            faults["gradient-discarded"] = EXPLANATIONS["gradient-discarded"]
+        return faults
+
+    def _lost_passes(self) -> int:
+        """One that is made only to log its gradient loses nothing, as the next has its steps."""
+        discarded, lost, next_used = self.optimisers.discarded_passes, 0, set[int]()
+        for backward, keys in sorted(self.scored_in.items(), reverse=True):
+            if backward in discarded:
+                lost += not keys <= next_used
+            else:
+                next_used = keys
+        return lost
+
+    def _roles(self) -> dict[torch.Tensor, str]:
         """Whose parameters are whose, as far as that is known."""
         roles: dict[torch.Tensor, str] = {}
         for layer in self.layers.seen:
@@ -140,7 +159,11 @@ class _Watch:
         for inputs in recording.inputs[self.looked :]:
             self.keys += inputs.keys
         self.looked = len(recording.inputs)
-        keys = {self.keys[row] for rows in self.heads.scored for row in rows}
+        keys = set()
+        for backward, rows in self.heads.scored:
+            scored = {self.keys[row] for row in rows}
+            self.scored_in[backward] |= scored
+            keys |= scored
         self.heads.scored.clear()
         repeats = len(keys & self.scored) > 1
         self.scored |= keys
