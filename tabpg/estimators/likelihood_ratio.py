@@ -29,8 +29,8 @@ Terms = Mapping[str, Coefficient]
 class LikelihoodRatio(Estimator):
     """An estimator that is a recursion. A subclass has a `name`, its options, and `recursion`.
 
-    Options named `baseline`, `critic`, `behaviour`, `lam` and `max_steps` are checked and resolved
-    here, whichever class has them.
+    Options named `baseline`, `critic`, `behaviour`, `lam`, `max_steps` and `discount_states` are
+    checked and resolved here, whichever class has them.
 
     >>> class Myopic(tabpg.LikelihoodRatio):
     ...     name = "myopic"
@@ -50,6 +50,8 @@ class LikelihoodRatio(Estimator):
             cls.runs_user_code = True
 
     def __post_init__(self) -> None:
+        if "behavior" in vars(self):
+            raise EstimatorError("A field named behavior would draw no action. Spell it behaviour.")
         self._check_shared(*vars(self))
 
     def recursion(self, step: Step) -> Terms:
@@ -69,12 +71,13 @@ class LikelihoodRatio(Estimator):
         """`recursion`, with the defaults filled in and the shared options applied."""
         given = self._checked(step) if self.runs_user_code else self.recursion(step)
         table = given.get("all_actions")
+        usual_discount = 1.0 if self.option("discount_states") is False else step.gamma
         return Coefficients(
             term=given["term"],
             decay=given["decay"],
             first_term=given.get("first_term", given["term"]),
             first_decay=given.get("first_decay", given["decay"]),
-            discount=given.get("discount", step.gamma),
+            discount=given.get("discount", usual_discount),
             all_actions=None if table is None else np.array(table, float, copy=None, ndmin=3),
         )
 

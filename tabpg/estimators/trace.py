@@ -27,7 +27,8 @@ class Trace(LikelihoodRatio):
             and `first_decay` default to them, and `discount` to γ. `all_actions` is an (S, A)
             table, or an entry per transition that is then averaged over the action's outcomes.
             Each transition's coefficients must depend on that transition alone.
-        critic: The exact V if None. Otherwise a number, or an array (S,) or (H, S).
+        critic: The exact V if None. Otherwise a number, or an array (S,) or (H, S). It may have
+            a value per observation in place of one per state.
         behaviour: The policy μ that draws the actions, "uniform", or None for π itself. Nothing is
             reweighted unless the function uses `step.ratio`.
         max_steps: Cut episodes after this many steps.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tabpg.arrays import Floats, floats
+from tabpg.arrays import Floats, Integers, floats
 from tabpg.errors import EstimatorError, TabpgError, suggest
 from tabpg.estimators.recursion import Recursion
 from tabpg.estimators.step import STEP_FIELDS, Affine, EveryOutcome, Step, TabularStep
@@ -49,13 +49,14 @@ class UserRecursion:
                 f"{self.name} gave other coefficients when it was called again on the same "
                 "transitions. Take out any random numbers or running state."
             )
-        some = slice(None, None, -2)
         tolerance = 1e-6 * abs(together).max(axis=(1, 2), keepdims=True)
-        if (abs(together[..., some] - tables(chosen[some])) > tolerance).any():
+        # Half of the transitions may well have the same maximum, so some are tried alone too.
+        parts = [np.arange(len(chosen))[::-2], *_extreme_places(together)[:, None]]
+        if any((abs(together[..., at] - tables(chosen[at])) > tolerance).any() for at in parts):
             raise EstimatorError(
                 f"The coefficients that {self.name} gives a transition depend on the others, as "
-                "with a mean or a cumulative sum. The arrays list possible transitions, and are no "
-                "episode. For a function of whole episodes, use tabpg.Custom."
+                "with a mean, a maximum or a cumulative sum. The arrays list possible transitions, "
+                "and are no episode. For a function of whole episodes, use tabpg.Custom."
             )
         if recursion.reward_slopes is None:
             for moved in recursion.with_noise():
@@ -164,6 +165,12 @@ class _FlatStep(Step):
 
     def _flattened(self, field: Any) -> Any:
         return np.broadcast_to(field, self._step.shape).flatten()
+
+
+def _extreme_places(tables: Floats) -> Integers:
+    """The transitions at which some coefficient is largest, or smallest without being 0."""
+    sizes = abs(tables).max(axis=1)
+    return np.union1d(sizes.argmax(axis=1), np.where(sizes > 0, sizes, np.inf).argmin(axis=1))
 
 
 def _place(step: Step, wrong: Any) -> str:

@@ -75,6 +75,7 @@ class Preferences:
     title: str | None = None
     short_title: bool = False
     legend: bool | str = True
+    has_neighbour: bool = False  # Then its text may not reach into the margins.
 
 
 _PREFERENCES: WeakKeyDictionary[Axes, Preferences] = WeakKeyDictionary()
@@ -330,7 +331,8 @@ def _width_of_names(ax: Axes) -> float:
 
 def _characters(ax: Axes, size: float) -> int:
     """About how many characters fit in a line that is centred on the axes."""
-    return max(int(inches_across(ax) / (size * _CHARACTER_WIDTH)), 30)
+    fewest = 13 if preferences(ax).has_neighbour else 30
+    return max(int(inches_across(ax) / (size * _CHARACTER_WIDTH)), fewest)
 
 
 def _wrapped(text: str, room: int) -> str:

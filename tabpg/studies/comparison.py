@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -268,7 +269,12 @@ def _labelled(estimators: Any) -> list[tuple[str, Estimator]]:
     items = [
         item for given in (estimators if listed else [estimators]) for item in alternatives(given)
     ]
-    return [(estimator.spec, estimator) for estimator in map(as_estimator, items)]
+    labelled, seen = [], Counter[str]()
+    for estimator in map(as_estimator, items):  # Arrays and functions may look alike in a spec.
+        spec = estimator.spec
+        seen[spec] += 1
+        labelled.append((spec if seen[spec] == 1 else f"{spec} ({seen[spec]})", estimator))
+    return labelled
 
 
 def _defaults(problem: Problem[Any, Any]) -> tuple[str, ...]:

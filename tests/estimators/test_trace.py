@@ -1,5 +1,7 @@
 """A user's recursion has the moments that enumeration gives, and the sampler agrees with them."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -252,3 +254,35 @@ def test_a_subclass_is_checked_and_served_as_a_trace_is():
     assert_close(own.mean, built_in.mean)
     with pytest.raises(tabpg.EstimatorError, match=r"Misspelt\.recursion.*'discount'"):
         tabpg.moments(mdp, None, Misspelt())
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("statistic", [np.max, np.min, np.median])
+def test_a_statistic_that_half_of_the_transitions_share_is_still_seen(statistic, seed):
+    def scaled(step):
+        return {"term": step.reward / statistic(abs(step.reward)), "decay": step.gamma}
+
+    with pytest.raises(tabpg.EstimatorError, match="on the others"):
+        tabpg.moments(tabpg.garnet(5, 2, 2, gamma=0.9, seed=seed), None, tabpg.Trace(scaled))
+
+
+def test_the_usual_fields_of_a_subclass_work_or_are_refused():
+    @dataclass(frozen=True, eq=False, repr=False)
+    class Plain(tabpg.LikelihoodRatio):
+        discount_states: bool = True
+
+        def recursion(self, step):
+            return {"term": step.reward, "decay": step.gamma}
+
+    @dataclass(frozen=True, eq=False, repr=False)
+    class OffPolicy(Plain):
+        behavior: object = "uniform"
+
+    mdp = tabpg.garnet(5, gamma=0.5, horizon=6)
+    for discounts in (True, False):
+        own, built_in = (kind(discount_states=discounts) for kind in (Plain, tabpg.Reinforce))
+        assert tabpg.moments(mdp, None, own).mean == pytest.approx(
+            tabpg.moments(mdp, None, built_in).mean
+        )
+    with pytest.raises(tabpg.EstimatorError, match="Spell it behaviour"):
+        OffPolicy()

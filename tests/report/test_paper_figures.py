@@ -125,3 +125,26 @@ def test_the_documented_recipe_is_legible_and_keeps_its_size(tmp_path, monkeypat
     assert [[line.get_color() for line in side] for side in lines] == [
         list(names["colours"].values())
     ] * 2
+
+
+def test_the_overview_fits_one_column():
+    with matplotlib.rc_context({"font.size": 8}):
+        ax = Figure((3.25, 2.6), layout="constrained").subplots()
+        compared().plot(ax, short_title=True)
+        ax.figure.draw_without_rendering()
+    left, right = (each.title.get_window_extent() for each in ax.figure.axes)
+    assert left.x1 < right.x0 and right.x1 < ax.figure.bbox.x1
+
+
+def test_an_infinite_variance_is_named_wherever_it_leaves_a_gap():
+    def reweighted(step):
+        return {"term": step.ratio * step.reward, "decay": 0.9, "discount": 0.9 * step.ratio}
+
+    mdp, policy = tabpg.garnet(3, 2, 2, gamma=0.9), tabpg.Softmax([[3.0, 0.0]] * 3)
+    wild = tabpg.Trace(reweighted, behaviour="uniform")
+    table = tabpg.compare(mdp, policy, [wild, "gae"], n=200)
+    assert table[0].verdict == "biased"
+    run = tabpg.train(mdp, policy, wild, 2, rate=1e-6, seeds=1, moments=True)
+    for ax in (table.plot(kind="cost"), table.plot(kind="error"), run.plot(kind="variance")):
+        assert any("infinite" in text.get_text() for text in drawn_texts(ax))
+        plt.close(ax.figure)

@@ -107,3 +107,10 @@ def test_a_mapping_labels_the_rows():
     assert result["mine"].sample.name == "reinforce"
     with pytest.raises(tabpg.EstimatorError, match="Did you mean 'mine'"):
         result["mien"]
+
+
+def test_estimators_that_look_alike_get_rows_that_can_be_told_apart():
+    critics = [tabpg.GAE(critic=np.full(3, value)) for value in (0.0, 1.0)]
+    table = tabpg.compare(tabpg.garnet(3, 2, 2), None, critics, n=100)
+    assert [row.name for row in table] == ["gae:critic=array", "gae:critic=array (2)"]
+    assert table["gae:critic=array (2)"] is table[1]

@@ -165,6 +165,8 @@ def error(
 def _line_name(row: Assessment) -> str:
     if math.isnan(bias_norm(row)):
         return f"{row.name} (no line: lost in rounding)"
+    if row.exact_total_variance == math.inf:
+        return f"{row.name} (no line: infinite variance)"
     if undersampled(row):
         return f"{row.name} (no line: sample too small)"
     if row.verdict == "consistent":

@@ -135,6 +135,7 @@ def _draw(
         raise TabpgError("J is not finite anywhere in this landscape. Choose other limits.")
     name_of = problem.policy.parameter_name if problem else "theta[{}]".format
     names = [style.shortened(name_of(index)) for index in varying[:2]]
+    names = [f"theta[{name}]" if name[:1].isdigit() else name for name in names]
     places = thetas[:, varying]
     grid = _as_grid(places) if len(varying) == 2 else None
     if grid is None:

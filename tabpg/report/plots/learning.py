@@ -160,7 +160,11 @@ def _draw_runs(
         shown.append(f"{some} of {count:,} seeds")
     method = " and ".join(["median", *shown]) if shown else ""
     style.label_axes(ax, runs.x_label, runs.y_label)
-    overlays.add(ax, line, replace(runs.entry, method=method, chose_yscale=yscale is not None))
+    entry = replace(runs.entry, method=method, chose_yscale=yscale is not None)
+    if (is_infinite := np.isinf(middle)).any():
+        where = "infinite" if is_infinite.all() else "infinite where not drawn"
+        entry = replace(entry, remark=f"{entry.remark} ({where})")
+    overlays.add(ax, line, entry)
     return middle
 
 

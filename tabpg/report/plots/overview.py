@@ -37,9 +37,10 @@ def overview(
         x, y, width, height = ax.get_position().bounds
         ax.set_position((x, y, 0.56 * width, height))
         beside = ax.figure.add_axes((x + 0.6 * width, y, 0.4 * width, height))
+    left, right = style.preferences(ax), style.preferences(beside)
+    left.has_neighbour = right.has_neighbour = True
     spread(ax, rows, batch, repeats, colours)
     # A title of the user's stands over the left panel, and leaves the right its own.
-    left, right = style.preferences(ax), style.preferences(beside)
     right.short_title = left.short_title
     right.title = "" if left.title == "" else None
     cost(beside, rows)
@@ -147,6 +148,8 @@ def _cost_title(rows: Rows) -> str:
 
 
 def _caveat(row: Assessment) -> str:
+    if row.exact_total_variance == math.inf:
+        return "infinite variance"
     if row.verdict == "biased":
         share = bias_share(row)
         return "biased" if share is None else f"{percent(share)} bias"
@@ -156,6 +159,4 @@ def _caveat(row: Assessment) -> str:
         return "sample too small"
     if row.verdict == "consistent":
         return "if its batch is large"
-    if row.exact_variance is None:
-        return "sampled"
-    return "infinite variance" if math.isinf(total_variance(row)) else ""
+    return "sampled" if row.exact_variance is None else ""
