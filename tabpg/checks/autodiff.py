@@ -10,7 +10,7 @@ from tabpg.episodes.frameworks import framework
 from tabpg.episodes.user_function import FunctionError
 
 # Curvature and rounding then each cost a forward difference under a tenth of the tolerance.
-_STEP = 2.0**-21
+_STEP, _FINER = 2.0**-21, 2.0**-16
 _NUMPY_SCALARS = (float, np.ndarray, np.floating)
 
 
@@ -25,14 +25,15 @@ class ForeignOutputError(BadOutputError):
 
 
 def differentiate(
-    loss: Callable[[list[Any]], Any], inputs: list[Any], mask: Flags, backend: str
+    loss: Callable[[list[Any]], Any], inputs: list[Any], mask: Flags, backend: str, is_first: bool
 ) -> tuple[Any, list[Any]]:
     """The loss, and its gradient in each of the arrays that it is called with.
 
     `mask` has their leading shape, and is false at the cells that the loss is likely to ignore.
+    If this `is_first` of its calls, a NumPy loss's precision is tested too.
     """
     if backend == "numpy":
-        return _differences(loss, inputs, mask)
+        return _differences(loss, inputs, mask, is_first)
     module = framework(backend)
     if backend == "jax":
         return module.value_and_grad(lambda x: _scalar(loss(x), module.Array, "JAX"))(inputs)
@@ -45,7 +46,7 @@ def differentiate(
 
 
 def _differences(
-    loss: Callable[[list[Any]], Any], inputs: list[Any], mask: Flags
+    loss: Callable[[list[Any]], Any], inputs: list[Any], mask: Flags, is_first: bool
 ) -> tuple[Any, list[Any]]:
     def at(which: int, entries: Any, steps: Any) -> Any:
         moved = [each.copy() for each in inputs]
@@ -53,7 +54,11 @@ def _differences(
         return _scalar(loss(moved), _NUMPY_SCALARS, "NumPy")
 
     value = at(0, 0, 0.0)
-    if np.asarray(value).dtype != np.float64:
+    every = np.arange(inputs[0].size)
+    steps = _STEP * (2 + np.sin(every**2))
+    # A cast inside may leave the result's type wide, and shows as blindness to a finer step.
+    is_coarse = is_first and at(0, every, steps * _FINER) == value != at(0, every, steps)
+    if np.asarray(value).dtype != np.float64 or is_coarse:
         raise BadOutputError("A NumPy loss is differentiated numerically, so keep it in float64.")
     slopes = [np.zeros(each.shape) for each in inputs]
     for which, slope in enumerate(slopes):

@@ -166,8 +166,8 @@ class _Call:
             return self.user(first, batch)
 
         def slopes_of(source: Callable[[], Batch], inputs: list[Any]) -> Any:
-            backend = self.convention.backend
-            return autodiff.differentiate(partial(loss, source), inputs, mask, backend)
+            backend, is_first = self.convention.backend, self.user.repeatable is None
+            return autodiff.differentiate(partial(loss, source), inputs, mask, backend, is_first)
 
         inputs = [self.convention.convert(self._shaped(array)) for array in arrays]
         value, slopes = self._guarded(slopes_of, inputs)

@@ -120,7 +120,7 @@ def bias_notes(found: Examination, bias: float | None, wrong: bool) -> list[str]
     if mean is None or bias is None or mean.outcome == "inconclusive":
         return []
     if bias < _NO_BIAS:
-        text = "Under an exact critic and at a ratio of 1, its mean has no bias on these models."
+        text = "Under an exact critic and at a ratio of 1, it has no bias on these whole episodes."
         return [text] if wrong else []
     size, where = mean.design.size, ""
     if size > 1:

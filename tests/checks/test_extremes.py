@@ -149,3 +149,36 @@ def test_a_critics_loss(critic_loss, causes):
         return policy_loss + critic_loss(b.values - targets, b.mask)
 
     assert tabpg.check_loss(loss, attached=True, backend="torch").causes == causes
+
+
+@pytest.mark.parametrize("batch", [None, 4])
+def test_an_update_that_waits_for_a_good_batch(batch):
+    assert not tabpg.check_advantages(lambda b: gae(b) * (b.rewards.sum() > 0), batch=batch).ok
+
+
+@pytest.mark.parametrize(
+    ("pick", "causes"), [(np.minimum, ()), (np.maximum, ("max-for-min-in-clip",))]
+)
+def test_a_baseline_inside_the_clip(pick, causes):
+    def loss(logits, b):
+        ratio, advantages = np.exp(logp(logits, b) - b.old_logp), b.advantages - 0.5
+        return -pick(ratio * advantages, ratio.clip(0.8, 1.2) * advantages).sum()
+
+    assert tabpg.check_loss(loss, layout="episode").causes == causes
+
+
+@pytest.mark.parametrize(("sign", "causes"), [(1, ()), (-1, ("flipped-entropy-sign",))])
+def test_a_sampled_entropy_bonus(sign, causes):
+    def loss(logits, b):
+        new = logp(logits, b)
+        return (sign * 0.01 * new**2 / 2 - new * b.advantages).sum()
+
+    assert tabpg.check_loss(loss, layout="episode", entropy=0.01).causes == causes
+
+
+def test_a_numpy_loss_that_narrows_its_logits_is_refused():
+    def loss(logits, b):
+        return -(logp(logits.astype(np.float32), b) * b.advantages).sum()
+
+    verdict = tabpg.check_loss(loss, layout="episode", backend="numpy")
+    assert verdict.status == "invalid" and "float64" in str(verdict)

@@ -159,6 +159,8 @@ def _fitted(
     guess, fit = next((pair for pair in fits if pair[1]), (None, None))
     if fit is None:
         return None
+    if not fit.scale:  # Most of its batches have no weights at all.
+        return None
     choices = list(_comparisons(recursion, fit, algorithm, recover, symbol))
     for flipped in (True, False):
         allowed = [choice for choice in choices if flipped or choice[2] > 0]

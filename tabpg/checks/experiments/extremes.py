@@ -38,6 +38,9 @@ def read_extremes(survey: Survey, reading: Reading | None) -> None:
     if text := _departure(survey, "some rewards and values of exactly 0", trial, formula):
         survey.fault("zero-taken-for-padding", text)
         return
+    if text := _departure(survey, "the opposite rewards and values", first.times(-1), formula):
+        survey.fault("not-linear", text)
+        return
     for sign in (1, -1):
         trial, what = extremes.with_outliers(first, sign), "a reward and a value of about ±100"
         if text := _departure(survey, what, trial, formula):

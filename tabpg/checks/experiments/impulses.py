@@ -43,10 +43,10 @@ class Variable(NamedTuple):
 
     def raised(self, trial: Trial, size: float) -> Trial:
         rollout, changes = trial.rollout, {}
-        if self.array == "junk":
-            return replace(trial, junk=trial.junk + size)
         if trial.calls.options.level == "loss":
             changes["given"] = trial.advantages
+        if self.array == "junk":
+            return replace(trial, junk=trial.junk + size, given=changes.get("given", trial.given))
         changes[self.array] = (
             changes.get(self.array, getattr(trial, self.array)) + size * self.steps
         )

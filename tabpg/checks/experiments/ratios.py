@@ -8,7 +8,7 @@ import numpy as np
 from tabpg.arrays import Floats
 from tabpg.checks.diagnosis.advantages import Reading
 from tabpg.checks.diagnosis.findings import GENERAL, Finding
-from tabpg.checks.diagnosis.numbers import agree, figure
+from tabpg.checks.diagnosis.numbers import TOLERANCE, agree, figure
 from tabpg.checks.diagnosis.ratios import RatioTable
 from tabpg.checks.experiments.impulses import explain
 from tabpg.checks.formulas import advantages as formulas
@@ -21,6 +21,7 @@ from tabpg.checks.probes.trial import Trial
 # None lies on the edge of a usual clip, and the last few lie beyond any usual dual clip.
 RATIOS = [0.3, 0.5, 0.573, 0.684, 0.773, 0.834, 0.923, 0.974, 1.026, 1.077, 1.166, 1.227, 1.316]
 RATIOS += [1.427, 1.55, 2.2, 3.5, 6.0, 12.0]
+_DWARFING = 1e8
 
 
 def stale_trials(survey: Survey, sign: float = 1.0) -> list[tuple[Trial, Trial]]:
@@ -30,8 +31,10 @@ def stale_trials(survey: Survey, sign: float = 1.0) -> list[tuple[Trial, Trial]]
         low, high = survey.options.clip
         ratios += [(1 - low) ** share for share in (0.95, 1.05) if 0.01 < low < 1]
         ratios += [(1 + high) ** share for share in (0.95, 1.05) if high > 0.01]
-    used = {True: 0, False: 0}
-    for seed, trial in enumerate(survey.trials * 20):
+    used, trials = {True: 0, False: 0}, survey.trials
+    if _adds_to_advantages(survey):
+        trials = [trial.times(_DWARFING) for trial in trials]
+    for seed, trial in enumerate(trials * 20):
         if min(used.values()) >= len(ratios) and seed >= 2:
             break
         if survey.options.level != "advantages":
@@ -52,6 +55,15 @@ def stale_trials(survey: Survey, sign: float = 1.0) -> list[tuple[Trial, Trial]]
             stale = min(both, key=lambda each: abs(survey.unrewarded(each)).sum())
         pairs.append((trial, stale))
     return pairs
+
+
+def _adds_to_advantages(survey: Survey) -> bool:
+    """Such a term, like a baseline, may lie inside the clip, where it can't be subtracted."""
+    first = survey.trials[0]
+    if survey.options.level != "loss" or not survey.has_offset or survey.tolerance > 10 * TOLERANCE:
+        return False
+    offset = survey.offset(first)
+    return agree(offset - first.head.split(offset)[1], offset, 0.01)
 
 
 def read_ratios(survey: Survey, reading: Reading | None) -> tuple[RatioRule | None, list[Finding]]:

@@ -14,6 +14,7 @@ from tabpg.checks.diagnosis.normalising import aggregations
 from tabpg.checks.diagnosis.numbers import TOLERANCE, agree, best_scale, figure, multiple
 from tabpg.checks.experiments.ratios import RATIOS
 from tabpg.checks.experiments.weights import read_baseline
+from tabpg.checks.formulas.heads import Head
 from tabpg.checks.formulas.normalisation import Normalisation
 from tabpg.checks.formulas.objectives import KL, RatioRule
 from tabpg.checks.formulas.rollout import total
@@ -29,20 +30,26 @@ _ESTIMATES = (KL.K3, KL.K1, KL.ABSOLUTE)
 @dataclass(frozen=True)
 class Term:
     """An entropy bonus, or with `kl` a penalty. `size` is its coefficient times the loss's scale,
-    unless the term was found `in_reward`."""
+    unless the term was found `in_reward`. A `sampled` entropy is −log π on each score."""
 
     size: float
     aggregation: Normalisation
     kl: KL | None = None
     in_reward: bool = False
+    sampled: bool = False
 
     def output(self, trial: Trial, scale: float = 1.0) -> Floats:
         """Its ascent direction: slopes for the entropy, and weights on the score for a KL."""
         size = self.size * (scale if self.in_reward else 1)
         factors = size * self.aggregation.factors(trial.rollout)
         if self.kl is None:
-            return factors[:, None] * trial.head.entropy
+            return factors[:, None] * (_sampled(trial.head) if self.sampled else trial.head.entropy)
         return -factors * self.kl.weights(trial.rollout, reference_k1(trial.calls))
+
+
+def _sampled(head: Head) -> Floats:
+    """Its mean over the actions is the entropy's gradient."""
+    return -head.logp[:, None] * head.score
 
 
 def reference_k1(calls: Calls) -> Floats:
@@ -97,7 +104,8 @@ def _read_offset(
         return [], None
     head = trial.head
     taken = -(np.exp(head.logp) * (1 + head.logp))[:, None] * head.score
-    for entropy, mean in product((head.entropy, taken), means):
+    sampled = _sampled(head)
+    for entropy, mean in product((head.entropy, sampled, taken), means):
         factors = mean.factors(trial.rollout)[:, None]
         design = np.column_stack([(factors * entropy).ravel(), (-factors * head.score).ravel()])
         sizes = np.linalg.lstsq(design, offset.ravel(), rcond=None)[0]
@@ -106,6 +114,7 @@ def _read_offset(
                 Term(float(size), mean) if abs(size) > 1e-3 * abs(sizes).max() else None
                 for size in sizes
             )
+            bonus = bonus and replace(bonus, sampled=entropy is sampled)
             if entropy is taken:
                 text = "Its entropy term is −π log π of the action taken alone."
                 survey.fault("entropy-of-taken-action", text)
