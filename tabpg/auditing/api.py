@@ -73,6 +73,7 @@ def audit(
     if not all(map(find_spec, ("torch", "gymnasium"))):
         raise TabpgError("An audit needs PyTorch and Gymnasium. Run: pip install torch gymnasium")
     seconds, seed = checked_options(expect, [*_TITLES, "gae", "returns"], seconds, seed)
+    from tabpg.auditing.optimisers import EXPLANATIONS
     from tabpg.auditing.watching.watch import record
 
     named = env.__name__ if isinstance(env, type) else env
@@ -87,6 +88,10 @@ def audit(
     report = Report([Finding(name, text) for name, text in faults.items()])
     if outcome.ending != Ending.CRASHED and (measured := judge(recording, report)):
         _name_algorithm(measured, expect, report)
+    if "maximises" in recording.signs and "flipped-sign" in report.faults:
+        for name in ("flipped-sign", "flipped-critic-sign", "flipped-entropy-sign"):
+            report.withdraw(name)
+        report.fault("optimiser-ascends", EXPLANATIONS["optimiser-ascends"])
     if outcome.ending == Ending.OUT_OF_TIME and report.doubts:
         report.doubts.append(f"It was stopped after {seconds:g} s. A longer limit may help.")
     return Audit.concluded(function_name(train), report, outcome, names_in(allow))

@@ -67,6 +67,8 @@ class OptimiserWatch:
         self._used_passes: set[int] = set()
         self._watched: set[torch.Tensor] = set()
         self.optimised: set[torch.Tensor] = set()
+        self.maximised: set[torch.Tensor] = set()
+        self.copies_gradients = False  # to the parameters of another model, as A3C does
         self._used: set[torch.Tensor] = set()
         self._reached: set[torch.Tensor] = set()
         self._opposed: dict[torch.Tensor, list[bool]] = {}  # by an optimiser's first parameter
@@ -152,6 +154,8 @@ class OptimiserWatch:
     def _before_step(self, optimiser: torch.optim.Optimizer, *_: object) -> None:
         parameters = [p for group in optimiser.param_groups for p in group["params"]]
         self.optimised.update(parameters)
+        for group in optimiser.param_groups:
+            self.maximised.update(group["params"] if group.get("maximize") else ())
         gradients = {p: self._pending.pop(p) for p in parameters if p in self._pending}
         given = {p: p.grad.to_dense().clone() for p in parameters if p.grad is not None}
         if not self._open:  # A subclass's step may call its parent's.
@@ -173,6 +177,7 @@ class OptimiserWatch:
 
     def _note_passes(self, computed: Tensors, given: Tensors) -> None:
         self._reached.update(given)
+        self.copies_gradients |= bool(given) and self._watched.isdisjoint(given) and bool(self.idle)
         for parameter in given:
             self._used_passes |= self._pending_passes.pop(parameter, set())
         # A program that makes up its own gradient may have saved those of any pass for it.

@@ -68,10 +68,18 @@ class Gradient:
 
     array: Floats = field(default_factory=lambda: np.zeros(1))
     moment: Moment | None = None
+    _parts: list[tuple[Floats, Moment]] = field(default_factory=list)
 
     def add(self, array: Floats, moment: Moment) -> None:
         self.array = self.array + array
         self.moment = self.moment or moment
+        self._parts.append((array, moment))
+
+    def recount(self, sign: int, without: set[int]) -> None:
+        """Sum its parts afresh, times a sign and without those of some backward passes."""
+        kept = [(array, moment) for array, moment in self._parts if moment.backward not in without]
+        self.array = sum((sign * array for array, _ in kept), np.zeros(1))
+        self.moment = kept[0][1] if kept else None
 
 
 @dataclass

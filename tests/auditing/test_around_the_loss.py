@@ -33,6 +33,22 @@ GAUSSIAN = [
     ("actions[-1].item()", "actions[-1].numpy()"),
     (LOGP, "logp = torch.distributions.Normal(logits, 1).log_prob(torch.stack(actions)).sum(-1)"),
 ]
+CORRELATED = "torch.distributions.MultivariateNormal({}, torch.eye(2) + 0.5)"
+SHARED = """import copy
+shared = copy.deepcopy(policy)
+optimiser = torch.optim.Adam(shared.parameters())"""
+COPY = "for own, other in zip(policy.parameters(), shared.parameters()): other.grad = own.grad"
+OUT_OF_REACH = [
+    ([("# before", SHARED), ("optimiser.step()", f"{COPY}\n    optimiser.step()")], "A3C"),
+    (
+        [
+            *GAUSSIAN[:-1],
+            (DRAW, CORRELATED.format("policy(states[-1])") + ".sample()"),
+            (LOGP, f"logp = {CORRELATED.format('logits')}.log_prob(torch.stack(actions))"),
+        ],
+        "correlated",
+    ),
+]
 
 
 def test_exploration_that_bypasses_the_policy(audit_source):
@@ -63,6 +79,49 @@ def test_a_gradient_that_is_cleared_before_the_step(update, causes, audit_source
     assert (verdict.ok, verdict.causes) == (not causes, causes)
 
 
+def test_a_pass_that_only_logs_its_gradient_does_not_count(audit_source):
+    entropy = "torch.distributions.Categorical(logits=logits).entropy().sum()"
+    update = f"{entropy}.backward(retain_graph=True)\n    {UPDATE}"
+    verdict = audit_source(edited((UPDATE, update)))
+    assert verdict.ok and verdict.found["entropy"] == 0
+
+
+@pytest.mark.parametrize(("sign", "causes"), [("+", ()), ("-", ("optimiser-ascends",))])
+def test_an_optimiser_that_maximises(sign, causes, audit_source):
+    changes = ("parameters())", "parameters(), maximize=True)"), ("(-(logp", f"({sign}(logp")
+    verdict = audit_source(edited(*changes))
+    assert (verdict.ok, verdict.causes) == (not causes, causes)
+
+
+def test_a_generator_that_is_seeded_before_each_draw(audit_source):
+    verdict = audit_source(edited((DRAW, f"torch.manual_seed(0) and {DRAW}")))
+    assert verdict.causes == ("action-not-sampled",)
+
+
+def test_a_reset_between_long_rollouts_whose_observation_is_dropped(audit_source):
+    changes = [
+        ("# before", "state = env.reset()[0]"),
+        ("range(6)", "range(30)"),
+        ("state, rewards, done = env.reset()[0], [], False", "rewards, done = [], False"),
+        ("        to_go =", "        state = env.reset()[0]\n        to_go ="),
+    ]
+    assert audit_source(edited(*changes)).ok
+    assert audit_source(edited(*changes, ("# after", "env.reset()"))).causes == (
+        "stale-observation",
+    )
+
+
+def test_autocast_is_switched_off(audit_source):
+    narrowed = 'with torch.autocast("cpu"):\n        logits = policy(torch.stack(states)).float()'
+    assert audit_source(edited(("logits = policy(torch.stack(states))", narrowed))).ok
+
+
+@pytest.mark.parametrize(("changes", "reason"), OUT_OF_REACH)
+def test_sound_code_that_is_out_of_reach_is_not_blamed(changes, reason, audit_source):
+    verdict = audit_source(edited(*changes))
+    assert verdict.status == "inconclusive" and reason in str(verdict)
+
+
 def test_a_discount_that_runs_on_across_episodes(audit_source):
     faded = "weights.append(torch.tensor(to_go) * 0.99 ** (first + torch.arange(len(to_go))))"
     verdict = audit_source(edited((WEIGHTS, f"{faded}; first += len(to_go)")))
@@ -84,3 +143,11 @@ def test_what_never_learns_or_is_never_learned_from_is_noted(wasteful, audit_sou
     notes = " ".join(audit_source(edited(*changes * wasteful)).notes)
     assert ("(8, 4), (8,) are in an optimiser and never get a gradient" in notes) == wasteful
     assert ("never enter the policy's loss" in notes) == wasteful
+
+
+def test_a_deviation_that_no_layer_gives_is_not_called_detached(audit_source):
+    verdict = audit_source(
+        "from stable_baselines3 import A2C\n"
+        'A2C("MlpPolicy", "Pendulum-v1", n_steps=32, use_sde=True, sde_sample_freq=1).learn(10**5)'
+    )
+    assert verdict.ok and "the gradient for the standard deviation" in verdict.not_exercised

@@ -45,7 +45,8 @@ def judge_rows(evidence: Evidence, report: Report) -> ScoredRows:
             end = "it has terminated" if is_over else "its time limit has truncated it"
             text = f"It steps on in an episode after {end}. Reset when `terminated or truncated`"
             report.fault("step-after-end", text + ", or allow this if that can never happen.")
-    if (unread := evidence.matching.unread) > 0.01 * len(events):
+    once_a_rollout = max(evidence.recording.rollout - 1, 3)
+    if (unread := evidence.matching.unread) > 0.01 * len(events) or unread >= once_a_rollout:
         report.fault(
             "stale-observation",
             f"At {unread} steps the policy acts on an observation that is not the current one, as "
@@ -79,7 +80,7 @@ def _without_nan(evidence: Evidence, rows: ScoredRows, report: Report) -> Scored
 
 def judge_actions(evidence: Evidence, rows: ScoredRows, report: Report) -> None:
     """The scored action must be the policy's draw, and the environment's must follow from it."""
-    rows = rows[rows.live]
+    observations, rows = np.unique(rows.observation), rows[rows.live]
     wrong, draws = _action_errors(evidence, rows), evidence.draws[rows.observation]
     if rows.attached.mean() > 0.5:
         if wrong.mean() > 0.5:
@@ -102,7 +103,10 @@ def judge_actions(evidence: Evidence, rows: ScoredRows, report: Report) -> None:
         elif wrong.sum() > 1 or not _follows(rows.actions, taken):
             _report_other_action(evidence, rows, report)
         elif np.isnan(draws).any():
-            _judge_frequencies(evidence, rows, report)
+            seen, first = np.unique(rows.observation, return_index=True)
+            _judge_frequencies(evidence.acted[seen], rows.actions[first], report)
+        else:  # A clip silences rows by their action, so those count too.
+            _judge_frequencies(evidence.acted[observations], evidence.draws[observations], report)
     elif wrong.sum() > 1 and _follows(draws, rows.actions):
         i = np.unravel_index(abs(draws - rows.actions).argmax(), draws.shape)
         report.fault(
@@ -118,6 +122,8 @@ def judge_actions(evidence: Evidence, rows: ScoredRows, report: Report) -> None:
 
 def _bypasses_policy(evidence: Evidence, rows: ScoredRows, report: Report) -> bool:
     """A sampler that is seen to draw at some steps is not unseen at the others, but unused."""
+    if evidence.family == Family.CATEGORICAL:  # A forced action needs no draw.
+        rows = rows[(evidence.log_density(rows.parameters, rows.actions) < -1e-6).any(axis=1)]
     undrawn = np.isnan(evidence.draws[np.unique(rows.observation)]).all(axis=1)
     is_partial = undrawn.sum() >= _FEWEST_UNDRAWN and 0.01 < undrawn.mean() < 0.95
     if not is_partial or evidence.matching.were_likened(rows.input):
@@ -183,17 +189,25 @@ def _report_other_action(evidence: Evidence, rows: ScoredRows, report: Report) -
     )
 
 
-def _judge_frequencies(evidence: Evidence, rows: ScoredRows, report: Report) -> None:
-    """The draw was not seen, but a greedy or a blurred choice shows in the likelihood."""
-    seen, first = np.unique(rows.observation, return_index=True)
-    logs, actions = evidence.acted[seen], rows.actions[first].astype(int)
-    known = ~np.isnan(logs[..., 0])
+def _judge_frequencies(logs: Floats, chosen: Floats, report: Report) -> None:
+    """A greedy or a blurred choice shows in the likelihood, and a stuck one in the counts."""
+    known, actions = ~np.isnan(logs[..., 0] + chosen), np.nan_to_num(chosen).astype(int)
     if abs(excess := excess_likelihood(logs[known], actions[known])) > 5.5:
         kind = (
             "more often, as a greedy choice does" if excess > 0 else "less often, as ε-greedy does"
         )
         text = f"The actions are not sampled from the policy: it takes the likelier ones {kind}."
         report.fault("action-not-sampled", text)
+        return
+    chances = np.exp(logs[known])
+    counts, expected = np.bincount(actions[known], minlength=logs.shape[2]), chances.sum(axis=0)
+    scores = (counts - expected) / np.sqrt((chances * (1 - chances)).sum(axis=0) + 1)
+    if scores[most := scores.argmax()] > 6.5:
+        report.fault(
+            "action-not-sampled",
+            f"It takes action {most} at {counts[most]:,} steps, where draws from the policy would "
+            f"at about {expected[most]:,.0f}. Is the generator seeded again before each draw?",
+        )
 
 
 def _judge_spread(evidence: Evidence, rows: ScoredRows, report: Report) -> None:
@@ -203,7 +217,7 @@ def _judge_spread(evidence: Evidence, rows: ScoredRows, report: Report) -> None:
     acted = evidence.acted[seen]
     noise = (rows.actions[first] - acted[..., 0]) / acted[..., 1]
     z, whole = noise[np.isfinite(noise)], noise[np.isfinite(noise).all(axis=1)]
-    if len(whole) > 50 and (abs(np.triu(np.atleast_2d(np.corrcoef(whole.T)), 1)) > 0.9).any():
+    if len(whole) > 50 and (abs(np.triu(np.atleast_2d(np.corrcoef(whole.T)), 1)) > 0.97).any():
         report.fault(
             "action-not-sampled",
             "The action's dimensions share their noise, and are scored as if each had its own. "

@@ -66,6 +66,7 @@ def _from_deviations(evidence: Evidence, rows: ScoredRows, units: Floats, report
     fresh = evidence.is_fresh(rows)
     if np.ptp(std[fresh & (rows.version == rows.version[0])], axis=0).max(initial=0) > 1e-5:
         if not rows.slopes.any() and "deviation has gradient" in evidence.recording.signs:
+            report.not_exercised.append("the gradient for the standard deviation")
             return 0.0
         kept = fresh[:, None] & np.isfinite(rows.slopes[..., 0])
         whole, table = rows.slopes[..., 0][kept], columns[kept]

@@ -26,6 +26,13 @@ from tabpg.auditing.report import Report, Unseen
 _MISPLACED = {"wrong-action-scored", "stale-observation"}
 _SCRAMBLED = {*_MISPLACED, "outer-product-broadcast", "stale-rollouts", "wrong-score"}
 _OTHER_VALUES = {"advantage-not-detached", "recurrent-state-mismatch", "policy-mismatch"}
+_OUT_OF_REACH = {
+    "copies gradients": "It copies its gradients to another model's parameters, as A3C does. Audit "
+    "it with one model that the optimiser steps.",
+    "correlated": "Its Gaussian has correlated dimensions. Audit it with a diagonal covariance.",
+    "half precision": "Its layers work in half precision, whose rounding hides the formula. Audit "
+    "it in float32.",
+}
 
 
 def judge(recording: Recording, report: Report) -> Measured | None:
@@ -40,6 +47,8 @@ def judge(recording: Recording, report: Report) -> Measured | None:
 
 def _judge(recording: Recording, report: Report) -> Measured | None:
     _require_training(recording)
+    for sign in sorted(recording.signs & _OUT_OF_REACH.keys()):
+        raise Unseen(_OUT_OF_REACH[sign])
     if not (trained := [head for head in recording.heads if scoring_moment(head)]):
         _explain_no_gradient(recording, report)
         return None
@@ -153,7 +162,8 @@ def _explain_no_gradient(recording: Recording, report: Report) -> None:
         report.fault("log-softmax-missing", text)
         return
     raise Unseen(
-        "No gradient reached a policy's log-probability. The audit knows REINFORCE, A2C and PPO, "
-        "and not methods such as DQN, DDPG or TRPO. If this is one of the three, end the policy "
-        "with an nn.Linear and a torch.distributions class, and see that log π is not detached."
+        "No gradient was seen at a policy's log-probability. The audit knows REINFORCE, A2C and "
+        "PPO, and not methods such as DQN, DDPG or TRPO. If this is one of the three, end the "
+        "policy with an nn.Linear and the Categorical, Bernoulli, Normal or Beta of "
+        "torch.distributions, and see that log π is not detached."
     )

@@ -58,10 +58,12 @@ def fresh_signals(
 
 def judge_fading(signal: Signal, steps: JudgedSteps, report: Report) -> bool:
     """Whether the weights die away over the run, which no schedule does so soon."""
-    mask = signal.rollout.mask
+    mask = signal.rollout.mask & (signal.numbers != 0)
+    if mask.sum() < _FEWEST_STEPS:
+        return False
     sizes = abs(signal.numbers[mask])[np.argsort(steps.time[mask])]
     early, middle, late = (np.median(part) for part in np.array_split(sizes, 3))
-    if not (early > 0 and middle < early / 4 and late <= middle / 4):
+    if not late < middle / 4 < early / 16:
         return False
     report.fault(
         "wrong-scale",
@@ -211,7 +213,8 @@ def explain_weights(
         text = "Every step of a batch gets the same weight, the mean advantage."
         report.fault("outer-product-broadcast", text)
         return
-    if (numbers == 0).mean() > 0.2 and np.isfinite(rows.own_ratio).any():
+    spans_one = ((rows.low < 1) & (rows.high > 1)).any()
+    if (numbers == 0).mean() > 0.2 and np.isfinite(rows.own_ratio).any() and not spans_one:
         side = "> 0" if numbers.max() <= 0 else "< 0" if numbers.min() >= 0 else "of either sign"
         report.fault(
             "wrong-clip-range",

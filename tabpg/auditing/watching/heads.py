@@ -140,7 +140,7 @@ class Heads:
     def _watch_deviation(self, head: SeenHead, deviation: torch.Tensor) -> None:
         """The whole gradient at log σ is that at the layer that gives σ, over σ's own slope."""
         calls = nearest_layers(deviation.grad_fn)
-        if calls:
+        if deviation.requires_grad:
             self.recording.signs.add("deviation has gradient")
         if len(calls) != 1:
             return
@@ -178,6 +178,8 @@ class Heads:
                 [made.concentration1, made.concentration0] if is_beta else [made.loc, made.stddev]
             )
             parameters = np.stack([numbers(tensor) for tensor in tensors], axis=-1)
+        if kind is distributions.MultivariateNormal and made.scale_tril.tril(-1).any():
+            self.recording.signs.add("correlated")
         self._of.pop(made, None)
         if (head := self.add(_FAMILIES[kind], tensors, parameters)) is None:
             return

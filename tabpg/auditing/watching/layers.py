@@ -102,6 +102,8 @@ class Layers:
         shape = _leading_shape(layer, given)
         if not given.numel() or (source := self._source_of(layer, given, shape)) is None:
             return
+        if result.dtype in (torch.float16, torch.bfloat16):
+            self.recording.signs.add("half precision")
         if isinstance(layer, nn.RNNBase | nn.RNNCellBase):
             source = Source(source.rows, source.call, recurrent=True)
         self._source, kept = source, given.detach()

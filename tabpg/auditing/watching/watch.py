@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from itertools import cycle
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from torch import nn
 
 from tabpg.auditing.harm.guard import active_overlay, guarded
 from tabpg.auditing.optimisers import EXPLANATIONS, OptimiserStep, OptimiserWatch, shapes_of
-from tabpg.auditing.patches import Patches
+from tabpg.auditing.patches import Function, Patches
 from tabpg.auditing.recording import Event, Moment, Recording
 from tabpg.auditing.running import Enough, Outcome, run_guarded
 from tabpg.auditing.tensors import numbers
@@ -51,6 +52,7 @@ def record(
         watch.probe = EnvironmentProbe(
             patches, recording, scratch, seed, watch.on_event, env, "widened" not in avoid
         )
+        patches.wrap(torch.autocast, "__init__", _without_autocast)
         patches.on_import("torch._dynamo", lambda module: _run_eagerly(patches, module))
 
         def seeded() -> None:
@@ -63,13 +65,19 @@ def record(
             recording.signs.add("stepped")
         if overlay.read_checkpoint:
             recording.signs.add("resumed")
-        recording.starved = shapes_of(watch.optimisers.starved)
-        return recording, outcome, watch.faults()
+        return recording, outcome, watch.finish()
 
 
 def _run_eagerly(patches: Patches, _: ModuleType) -> None:
     """Compiled code would hide its layers from the hooks."""
     patches.callback(torch.compiler.set_stance("force_eager").__exit__, None, None, None)
+
+
+def _without_autocast(
+    original: Function, mode: object, device_type: str, *_: Any, **__: Any
+) -> None:
+    """Half precision would drown the differences by which formulas are told apart."""
+    original(mode, device_type, enabled=False)
 
 
 class _Watch:
@@ -92,11 +100,35 @@ class _Watch:
         self.later_updates = 0  # those of the policy since it first moved
         self.moved = self.reuses = self.stopped = False
 
-    def faults(self) -> dict[str, str]:
-        faults = self.optimisers.faults(self._roles())
+    def finish(self) -> dict[str, str]:
+        """Complete the recording with what the optimisers did, and give their faults."""
+        optimisers, recording = self.optimisers, self.recording
+        faults, recording.starved = optimisers.faults(self._roles()), shapes_of(optimisers.starved)
+        if optimisers.copies_gradients:
+            recording.signs.add("copies gradients")
+            faults.pop("parameters-not-optimised", None)
+        if optimisers.maximised:  # Whether that is a fault depends on the sign of the loss.
+            recording.signs.add("maximises")
+            faults.pop("optimiser-ascends", None)
         if self._lost_passes() > _MOST_LOST * len(self.scored_in):
             faults["gradient-discarded"] = EXPLANATIONS["gradient-discarded"]
+        self._recount(set() if "gradient-discarded" in faults else optimisers.discarded_passes)
         return faults
+
+    def _recount(self, discarded: set[int]) -> None:
+        """Keep of each gradient what the steps used, as that of something that is minimised."""
+        recording, maximised = self.recording, self.optimisers.maximised
+        if not (discarded or maximised):
+            return
+        upward = {id(x) for x in self.layers.seen if not maximised.isdisjoint(x.parameters())}
+        sign = 1 if upward.isdisjoint(recording.policy_layers) else -1
+        for head in recording.heads:
+            for gradient in (head.slopes, head.bonus, *(score.gradient for score in head.scores)):
+                gradient.recount(sign, discarded)
+        for call in recording.values:
+            call.gradient.recount(-1 if call.layer in upward else 1, discarded)
+        for update, free in recording.free.items():
+            recording.free[update] = [(value, sign * gradient) for value, gradient in free]
 
     def _lost_passes(self) -> int:
         """One that is made only to log its gradient loses nothing, as the next has its steps."""
