@@ -47,8 +47,8 @@ def judge(recording: Recording, report: Report) -> Measured | None:
 
 def _judge(recording: Recording, report: Report) -> Measured | None:
     _require_training(recording)
-    for sign in sorted(recording.signs & _OUT_OF_REACH.keys()):
-        raise Unseen(_OUT_OF_REACH[sign])
+    if signs := sorted(recording.signs & _OUT_OF_REACH.keys()):
+        raise Unseen(" ".join(_OUT_OF_REACH[sign] for sign in signs))
     if not (trained := [head for head in recording.heads if scoring_moment(head)]):
         _explain_no_gradient(recording, report)
         return None
