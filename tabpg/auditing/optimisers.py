@@ -159,30 +159,31 @@ class OptimiserWatch:
         gradients = {p: self._pending.pop(p) for p in parameters if p in self._pending}
         given = {p: p.grad.to_dense().clone() for p in parameters if p.grad is not None}
         if not self._open:  # A subclass's step may call its parent's.
-            self._judge_gradients(gradients, given)
-            self._note_passes(gradients, given)
+            overlap = _inner(gradients, given)
+            self._judge_gradients(gradients, given, overlap)
+            self._note_passes(gradients, given, overlap)
         before = {parameter: parameter.detach().clone() for parameter in given}
         self._open.append(OptimiserStep(parameters, gradients, given, before))
 
-    def _judge_gradients(self, computed: Tensors, given: Tensors) -> None:
+    def _judge_gradients(self, computed: Tensors, given: Tensors, overlap: float) -> None:
         live = [p for p in given if given[p].any()]
         if any(p in self._used for p in live if p in computed):
             self._counts["gradient-not-zeroed"] += 1
         elif not live and any(gradient.any() for gradient in computed.values()):
             self._counts["gradient-discarded"] += 1
         elif live:
-            self._opposed.setdefault(live[0], []).append(_inner(computed, given) < 0)
+            self._opposed.setdefault(live[0], []).append(overlap < 0)
         self._counts["given"] += bool(live)
         self._used.update(live)
 
-    def _note_passes(self, computed: Tensors, given: Tensors) -> None:
+    def _note_passes(self, computed: Tensors, given: Tensors, overlap: float) -> None:
         self._reached.update(given)
         self.copies_gradients |= bool(given) and self._watched.isdisjoint(given) and bool(self.idle)
         for parameter in given:
             self._used_passes |= self._pending_passes.pop(parameter, set())
         # A program that makes up its own gradient may have saved those of any pass for it.
         sizes = _inner(computed, computed) * _inner(given, given)
-        if _inner(computed, given) ** 2 <= 0.999 * sizes:
+        if overlap**2 <= 0.999 * sizes:
             self._used_passes.update(range(self._last_step_pass, self.backward_passes + 1))
         self._last_step_pass = self.backward_passes
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tabpg.arrays import Flags
+from tabpg.arrays import Flags, Integers
 from tabpg.episodes.frameworks import framework
 from tabpg.episodes.user_function import FunctionError
 
@@ -53,19 +53,23 @@ def _differences(
         moved[which].flat[entries] += steps
         return _scalar(loss(moved), _NUMPY_SCALARS, "NumPy")
 
+    def feels(which: int, entries: Integers, step: float) -> bool:
+        """If moving them all, each by a step of its own, changes nothing, then no one does."""
+        return bool(at(which, entries, step * (2 + np.sin(entries**2))) != value)
+
+    def is_coarse() -> bool:
+        """A cast inside may leave the result's type wide, and shows as blindness to a fine step."""
+        every = np.arange(inputs[0].size)
+        return not feels(0, every, _STEP * _FINER) and feels(0, every, _STEP)
+
     value = at(0, 0, 0.0)
-    every = np.arange(inputs[0].size)
-    steps = _STEP * (2 + np.sin(every**2))
-    # A cast inside may leave the result's type wide, and shows as blindness to a finer step.
-    is_coarse = is_first and at(0, every, steps * _FINER) == value != at(0, every, steps)
-    if np.asarray(value).dtype != np.float64 or is_coarse:
+    if (is_first and is_coarse()) or np.asarray(value).dtype != np.float64:
         raise BadOutputError("A NumPy loss is differentiated numerically, so keep it in float64.")
     slopes = [np.zeros(each.shape) for each in inputs]
     for which, slope in enumerate(slopes):
         real = np.repeat(mask, slope.size // mask.size)
         for entries in (np.flatnonzero(real), np.flatnonzero(~real)):
-            # If moving them all, each by a step of its own, changes nothing, then no one does.
-            if len(entries) and at(which, entries, _STEP * (2 + np.sin(entries**2))) != value:
+            if len(entries) and feels(which, entries, _STEP):
                 slope.flat[entries] = [(at(which, i, _STEP) - value) / _STEP for i in entries]
     return value, slopes
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from tabpg.arrays import frozen
 from tabpg.checks.diagnosis.advantages import Reading
-from tabpg.checks.diagnosis.numbers import TOLERANCE, best_scale, figure, listed
+from tabpg.checks.diagnosis.numbers import best_scale, figure, listed
 from tabpg.checks.examination import Examination
 from tabpg.checks.formulas.normalisation import Divisor, Scope
 from tabpg.checks.formulas.objectives import Surrogate
@@ -175,7 +175,7 @@ def doubt(found: Examination) -> str:
 
 def habits(found: Examination) -> list[str]:
     survey, reading, notes = found.survey, found.reading, []
-    if not survey.options.tolerance and survey.tolerance > 10 * TOLERANCE:
+    if not survey.options.tolerance and survey.is_imprecise:
         error = percent(5 * survey.tolerance)
         notes.append(f"It works in half precision, so an error below {error} could go unseen.")
     if not survey.repeatable:

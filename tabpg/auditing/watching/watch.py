@@ -110,9 +110,10 @@ class _Watch:
         if optimisers.maximised:  # Whether that is a fault depends on the sign of the loss.
             recording.signs.add("maximises")
             faults.pop("optimiser-ascends", None)
-        if self._lost_passes() > _MOST_LOST * len(self.scored_in):
+        discarded = optimisers.discarded_passes
+        if self._lost_passes(discarded) > _MOST_LOST * len(self.scored_in):
             faults["gradient-discarded"] = EXPLANATIONS["gradient-discarded"]
-        self._recount(set() if "gradient-discarded" in faults else optimisers.discarded_passes)
+        self._recount(set() if "gradient-discarded" in faults else discarded)
         return faults
 
     def _recount(self, discarded: set[int]) -> None:
@@ -130,9 +131,9 @@ class _Watch:
         for update, free in recording.free.items():
             recording.free[update] = [(value, sign * gradient) for value, gradient in free]
 
-    def _lost_passes(self) -> int:
+    def _lost_passes(self, discarded: set[int]) -> int:
         """One that is made only to log its gradient loses nothing, as the next has its steps."""
-        discarded, lost, next_used = self.optimisers.discarded_passes, 0, set[int]()
+        lost, next_used = 0, set[int]()
         for backward, keys in sorted(self.scored_in.items(), reverse=True):
             if backward in discarded:
                 lost += not keys <= next_used

@@ -157,9 +157,7 @@ def _fitted(
         for guess, nuisance in _nuisances(steps, weights, dropped, tolerance)
     )
     guess, fit = next((pair for pair in fits if pair[1]), (None, None))
-    if fit is None:
-        return None
-    if not fit.scale:  # Most of its batches have no weights at all.
+    if fit is None or not fit.scale:  # The scale is 0 if most batches have no weights at all.
         return None
     choices = list(_comparisons(recursion, fit, algorithm, recover, symbol))
     for flipped in (True, False):

@@ -6,7 +6,7 @@ from functools import partial
 from tabpg.arrays import Floats
 from tabpg.checks.diagnosis.advantages import Reading
 from tabpg.checks.diagnosis.findings import CLIPPED, Finding
-from tabpg.checks.diagnosis.numbers import TOLERANCE, agree, best_scale, differs, figure
+from tabpg.checks.diagnosis.numbers import agree, best_scale, differs, figure
 from tabpg.checks.experiments.weights import predicted
 from tabpg.checks.probes import extremes
 from tabpg.checks.probes.outputs import SOUND
@@ -24,7 +24,7 @@ Formula = Callable[[Trial], Floats]
 def read_extremes(survey: Survey, reading: Reading | None) -> None:
     """Clips and clamps are guards that people mean to have, so they count as standard practice."""
     options, first = survey.options, survey.trials[0]
-    if survey.tolerance > 10 * TOLERANCE:
+    if survey.is_imprecise:
         survey.missed.append("zeros, outliers and long episodes, as its precision is low")
         return
     if options.level != "advantages" and first.scoring is SOUND:

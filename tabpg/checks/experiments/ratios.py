@@ -8,7 +8,7 @@ import numpy as np
 from tabpg.arrays import Floats
 from tabpg.checks.diagnosis.advantages import Reading
 from tabpg.checks.diagnosis.findings import GENERAL, Finding
-from tabpg.checks.diagnosis.numbers import TOLERANCE, agree, figure
+from tabpg.checks.diagnosis.numbers import agree, figure
 from tabpg.checks.diagnosis.ratios import RatioTable
 from tabpg.checks.experiments.impulses import explain
 from tabpg.checks.formulas import advantages as formulas
@@ -60,7 +60,7 @@ def stale_trials(survey: Survey, sign: float = 1.0) -> list[tuple[Trial, Trial]]
 def _adds_to_advantages(survey: Survey) -> bool:
     """Such a term, like a baseline, may lie inside the clip, where it can't be subtracted."""
     first = survey.trials[0]
-    if survey.options.level != "loss" or not survey.has_offset or survey.tolerance > 10 * TOLERANCE:
+    if survey.options.level != "loss" or not survey.has_offset or survey.is_imprecise:
         return False
     offset = survey.offset(first)
     return agree(offset - first.head.split(offset)[1], offset, 0.01)

@@ -11,7 +11,7 @@ import numpy as np
 from tabpg.arrays import Floats
 from tabpg.checks.calling import CheckedFunction
 from tabpg.checks.diagnosis.findings import Finding
-from tabpg.checks.diagnosis.numbers import TOLERANCE, agree, figure, multiple
+from tabpg.checks.diagnosis.numbers import agree, figure, multiple
 from tabpg.checks.experiments.extremes import SLACK
 from tabpg.checks.experiments.impulses import explain
 from tabpg.checks.experiments.ratios import stale_trials
@@ -64,7 +64,7 @@ def _situations(survey: Survey) -> Iterator[_Situation]:
             yield _Situation(stale, "At ratios other than 1, ", "wrong-ratio-weight")
         away = replace(first, k1=reference_k1(first.calls))
         yield _Situation(away, "Away from the reference policy, ", "wrong-regulariser")
-    if survey.tolerance <= 10 * TOLERANCE:
+    if not survey.is_imprecise:
         yield _Situation(extremes.with_zeros(first), "Given zeros, ", "not-linear", SLACK)
         for sign in (1, -1):
             trial = extremes.with_outliers(first, sign)

@@ -7,7 +7,7 @@ import numpy as np
 from tabpg.arrays import Floats
 from tabpg.checks.diagnosis.advantages import Reading
 from tabpg.checks.diagnosis.normalising import MAX_EPSILON
-from tabpg.checks.diagnosis.numbers import TOLERANCE, figure
+from tabpg.checks.diagnosis.numbers import figure
 from tabpg.checks.experiments.weights import predicted
 from tabpg.checks.formulas.normalisation import Scope
 from tabpg.checks.formulas.rollout import total
@@ -37,11 +37,7 @@ def read_ties(survey: Survey, reading: Reading) -> None:
     plain = own.whitened_mean == own.whitened_deviation == Scope.NONE and first.gamma == 1
     if reading.form.is_given or own.baseline != Scope.GROUP:
         return
-    if (
-        not plain
-        or own.deviation not in (Scope.NONE, Scope.GROUP)
-        or survey.tolerance > 10 * TOLERANCE
-    ):
+    if not plain or own.deviation not in (Scope.NONE, Scope.GROUP) or survey.is_imprecise:
         survey.missed.append("rewards that nearly tie")
         return
     trial, gaps = close_rewards(first)

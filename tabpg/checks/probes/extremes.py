@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tabpg.checks.probes.calls import Arranger
-from tabpg.checks.probes.models import cycle_probe
+from tabpg.checks.probes.models import cycle_probe, unless_pinned
 from tabpg.checks.probes.outputs import Outputs
 from tabpg.checks.probes.trial import Trial
 from tabpg.episodes.enumeration import Episodes
@@ -70,8 +70,7 @@ def with_a_long_episode(arranger: Arranger) -> Trial:
     calls = replace(arranger, width=width).arrange(
         probe, episodes, units.reshape(arranger.per_call, -1)
     )
-    gamma = _SLOW_GAMMA if options.gamma is None else options.gamma
-    lam = _SLOW_LAM if options.lam is None else options.lam
+    gamma, lam = unless_pinned(options, _SLOW_GAMMA, _SLOW_LAM)
     return Trial.of(calls, probe.wrong_critic).redrawn(np.random.default_rng(4), gamma, lam)
 
 

@@ -184,10 +184,14 @@ def _built(options: Options, cases: list[tuple[str, int | None]]) -> list[Probe]
 
 def constants(options: Options, index: int) -> tuple[float, float]:
     """The γ and λ of the probe at this place in a list."""
-    gamma = 1.0 if options.on_prompts else _GAMMAS[index]
+    return unless_pinned(options, 1.0 if options.on_prompts else _GAMMAS[index], _LAMS[index])
+
+
+def unless_pinned(options: Options, gamma: float, lam: float) -> tuple[float, float]:
+    """This γ and λ, or the user's in place of either."""
     return (
         gamma if options.gamma is None else options.gamma,
-        _LAMS[index] if options.lam is None else options.lam,
+        lam if options.lam is None else options.lam,
     )
 
 

@@ -186,6 +186,11 @@ class Survey:
         offset, output = self.offset(self.trials[0]), self.output(self.trials[0])
         return bool(abs(offset).max() > 0.05 * TOLERANCE * abs(output).max() + 1e-12)
 
+    @property
+    def is_imprecise(self) -> bool:
+        """Whether the tolerance is too wide for the trials that turn on small differences."""
+        return self.tolerance > 10 * TOLERANCE
+
     @cached_property
     def _whitens(self) -> bool:
         if self.options.level != "advantages":
