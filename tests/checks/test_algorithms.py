@@ -56,10 +56,11 @@ def test_a_lambda_return_is_told_its_name():
     assert "pass expect='lambda-return'" in verdict.explanation
 
 
-def vtrace(power=1, cap=1.0, trace_power=None):
+def vtrace(power=1, cap=1.0, trace_power=None, floors=(0, 0)):
     def fn(b):
         ratio = np.exp(b.logp - b.old_logp)
         rho, c = np.minimum(ratio**power, cap), np.minimum(ratio ** (trace_power or power), 1)
+        rho, c = np.maximum(rho, floors[0]), np.maximum(c, floors[1])
         correction = p.backward_sum(rho * p.td_errors(b), b.gamma * b.lam * c * ~b.done)
         ahead = b.gamma * p.following(correction) * ~b.done
         return rho * (p.td_errors(b) + ahead), correction + b.values
@@ -71,6 +72,12 @@ def vtrace(power=1, cap=1.0, trace_power=None):
 def test_vtrace_passes_with_its_caps(cap):
     verdict = tabpg.check_advantages(vtrace(cap=cap), "vtrace", "packed")
     assert verdict.status == "correct" and f"capped at {cap:g} on δ" in verdict.target
+
+
+@pytest.mark.parametrize("fn", [vtrace(floors=(0.1, 0)), vtrace(floors=(0, 0.2)), vtrace(cap=20)])
+def test_a_bound_on_vtraces_far_ratios_is_a_practice(fn):
+    assert tabpg.check_advantages(fn, "vtrace", "packed").variants == ("extremes-clipped",)
+    assert tabpg.check_advantages(fn, "vtrace", "packed", strict=True).status == "wrong"
 
 
 @pytest.mark.parametrize(

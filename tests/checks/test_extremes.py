@@ -78,6 +78,24 @@ def test_a_clamp_on_the_logits(bound, is_seen):
     assert verdict.ok and (CLIPPED in verdict.variants) == is_seen
 
 
+def ppo_with_ratios_within(low, high):
+    def loss(logits, b):
+        ratio = np.exp(logp(logits, b) - b.old_logp).clip(low, high)
+        return -np.minimum(ratio * b.advantages, ratio.clip(0.8, 1.2) * b.advantages).sum()
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "is_seen"), [(0.2, np.inf, True), (0, 20, True), (1e-8, 1e8, False)]
+)
+def test_a_clamp_on_the_ratio(low, high, is_seen):
+    loss, plain = ppo_with_ratios_within(low, high), ppo_with_ratios_within(0, np.inf)
+    verdict = tabpg.check_loss(loss, "ppo", layout="episode")
+    assert verdict.ok and (CLIPPED in verdict.variants) == is_seen
+    assert tabpg.check_loss(loss, plain, layout="episode").ok != is_seen
+
+
 @pytest.mark.parametrize(("least", "is_seen"), [(-2, True), (-5, False)])
 def test_a_clamp_on_the_deviation(least, is_seen):
     def loss(outputs, b):

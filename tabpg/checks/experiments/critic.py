@@ -111,7 +111,7 @@ def read_critic(survey: Survey) -> None:
     if not slopes["values"].any():
         survey.missed.append("a critic's loss, as batch.values got no gradient")
         return
-    _read_padding(survey, first)
+    _read_padded_values(survey, first)
     reading = recognise(rollout, slopes["values"], _ERRORS, tolerance)
     opening = "With A for the critic's target less V(s): " if reading else ""
     if reading is None:
@@ -137,7 +137,7 @@ def read_critic(survey: Survey) -> None:
         survey.show(first, errors, slopes["values"], "gradient in values")
 
 
-def _read_padding(survey: Survey, trial: Trial) -> None:
+def _read_padded_values(survey: Survey, trial: Trial) -> None:
     if survey.options.layout != "padded":
         return
     slopes = survey.results(trial)["values"].copy()

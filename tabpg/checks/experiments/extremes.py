@@ -50,6 +50,17 @@ def read_extremes(survey: Survey, reading: Reading | None) -> None:
         _read_long_episode(survey, formula)
 
 
+def read_far_ratios(survey: Survey, stale: Trial, formula: Formula) -> None:
+    """`formula` is the rule in the ratio that the function follows nearer to 1."""
+    if survey.is_imprecise:
+        return
+    for ratio in extremes.FAR_RATIOS:
+        far, what = extremes.with_ratio(stale, ratio), f"an importance ratio of {ratio:g}"
+        if text := _departure(survey, what, far, formula):
+            survey.findings.append(Finding(CLIPPED, text, practice=True))
+            return
+
+
 def _read_long_episode(survey: Survey, formula: Formula) -> None:
     def rescaled(trial: Trial) -> Floats:  # A scale such as 1/T changes with the width.
         expected, is_short = formula(trial), trial.calls.episode > 0

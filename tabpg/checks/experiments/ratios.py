@@ -1,6 +1,7 @@
 """How the weights change when the episodes came from another policy."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -10,6 +11,7 @@ from tabpg.checks.diagnosis.advantages import Reading
 from tabpg.checks.diagnosis.findings import GENERAL, Finding
 from tabpg.checks.diagnosis.numbers import agree, figure
 from tabpg.checks.diagnosis.ratios import RatioTable
+from tabpg.checks.experiments.extremes import read_far_ratios
 from tabpg.checks.experiments.impulses import explain
 from tabpg.checks.formulas import advantages as formulas
 from tabpg.checks.formulas.algorithms import Sum
@@ -91,13 +93,18 @@ def read_ratios(survey: Survey, reading: Reading | None) -> tuple[RatioRule | No
         heads=len(stale[0].outputs.parts(stale[0].scoring)),
     )
     rule, findings = table.explain(options.surrogates, options.clip)
+    fresh, first = pairs[0]
+
+    def following(rule: RatioRule, trial: Trial) -> Floats:
+        weights, own = survey.weights(fresh), np.exp(trial.log_ratios)
+        own = sequence_ratios(trial.rollout, own) if rule.surrogate == Surrogate.GSPO else own
+        return weights * rule.factors(own, sign * weights)
+
     if findings:
-        fresh, trial = pairs[0]
-        right, weights = table.right_rule(options.surrogates, options.clip), survey.weights(fresh)
-        own = np.exp(trial.log_ratios)
-        own = sequence_ratios(trial.rollout, own) if right.surrogate == Surrogate.GSPO else own
-        expected = weights * right.factors(own, sign * weights)
-        survey.show(trial, expected, survey.weights(trial))
+        right = table.right_rule(options.surrogates, options.clip)
+        survey.show(first, following(right, first), survey.weights(first))
+    elif rule:
+        read_far_ratios(survey, first, partial(following, rule))
     return rule, findings
 
 
@@ -128,7 +135,7 @@ def read_traces(survey: Survey, reading: Reading | None) -> str:
 
     def formula(trial: Trial, rho: float, c: float, outer: float) -> Floats:
         """On-policy it is the reading. `outer` caps the ratio of a policy weight, if it is one."""
-        rollout, own = trial.rollout, ratios * ~dropped
+        rollout, own = trial.rollout, np.exp(trial.log_ratios) * ~dropped
         if reading.form.family == Sum.RETURNS_LESS_VALUES:
             rollout = replace(rollout, lam=np.ones(len(own)))
         errors, raw = formulas.td_errors(rollout), formulas.vtrace(rollout, own, rho, c)[1]
@@ -141,11 +148,13 @@ def read_traces(survey: Survey, reading: Reading | None) -> str:
     caps, weights = dict.fromkeys((1.0, float(cap), 2.0, np.inf)), survey.weights(stale)
     choices = product(caps, caps, (0.0, *caps))
     rho, c, outer = min(choices, key=lambda each: np.sum((weights - formula(stale, *each)) ** 2))
-    if agree(weights, formula(stale, rho, c, outer), 3 * survey.tolerance):
+    fitted = partial(formula, rho=rho, c=c, outer=outer)
+    if agree(weights, fitted(stale), 3 * survey.tolerance):
         _judge_targets(survey, stale, ratios * ~dropped, rho, c)
+        read_far_ratios(survey, stale, fitted)
         return f", with ratios capped at {figure(rho)} on δ and at {figure(c)} in the trace"
-    survey.show(stale, formula(stale, rho, c, outer), weights)
-    found = explain(survey, lambda t, _: formula(t, rho, c, outer), reading.scale, trials=[stale])
+    survey.show(stale, fitted(stale), weights)
+    found = explain(survey, lambda trial, _: fitted(trial), reading.scale, trials=[stale])
     text = f"It is right on-policy, and no V-trace at other ratios. {found.text if found else ''}"
     survey.fault("wrong-ratio-weight", text)
     return ""

@@ -62,6 +62,9 @@ def _situations(survey: Survey) -> Iterator[_Situation]:
     if survey.measurable:
         for _, stale in stale_trials(survey):
             yield _Situation(stale, "At ratios other than 1, ", "wrong-ratio-weight")
+        for ratio in () if survey.is_imprecise else extremes.FAR_RATIOS:
+            far, opening = extremes.with_ratio(stale, ratio), f"At a ratio of {ratio:g}, "
+            yield _Situation(far, opening, "wrong-ratio-weight", SLACK)
         away = replace(first, k1=reference_k1(first.calls))
         yield _Situation(away, "Away from the reference policy, ", "wrong-regulariser")
     if not survey.is_imprecise:

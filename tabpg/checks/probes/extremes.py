@@ -12,6 +12,7 @@ from tabpg.episodes.enumeration import Episodes
 from tabpg.models.mdp import MDP
 
 OUTLIER = 100.0
+FAR_RATIOS = (0.02, 40.0)
 # Longer than a chunk or a window of 64, and yet quick to compile as an unrolled loop in JAX.
 LONG_EPISODE = 72
 _SLOW_GAMMA, _SLOW_LAM = 0.99, 0.97
@@ -58,6 +59,14 @@ def with_sharp_policy(trial: Trial) -> Trial:
     return replace(
         trial, chosen=replace(usual, numbers=usual.numbers + options.temperature * shifts)
     )
+
+
+def with_ratio(stale: Trial, ratio: float) -> Trial:
+    """One ratio at every step. A reference that is the old policy stays so."""
+    log_ratios = np.full(len(stale.log_ratios), np.log(ratio))
+    if stale.calls.options.level == "advantages":  # A trace shows only between unweighted steps.
+        log_ratios *= stale.calls.t % 2
+    return replace(stale, log_ratios=log_ratios, k1=log_ratios if stale.k1.any() else stale.k1)
 
 
 def with_a_long_episode(arranger: Arranger) -> Trial:
