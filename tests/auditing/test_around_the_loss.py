@@ -111,6 +111,37 @@ def test_a_reset_between_long_rollouts_whose_observation_is_dropped(audit_source
     )
 
 
+@pytest.mark.parametrize("factor", ["1.5 ** (update // 3)", "5.4 / len(logp)"])
+def test_the_entropy_is_relative_to_each_updates_own_scale(factor, audit_source):
+    entropy = "torch.distributions.Categorical(logits=logits).entropy()"
+    loss = f"(-{factor} * (logp * torch.cat(weights) + 0.05 * {entropy}).sum() / 6)"
+    verdict = audit_source(edited(("(-(logp * torch.cat(weights)).sum() / 6)", loss)))
+    assert verdict.ok and verdict.found["entropy"] == 0.05
+
+
+def test_a_forced_action_needs_no_draw(audit_source):
+    changes = [
+        (
+            "# before",
+            "def legal(s): return torch.where(s[..., :1] > 0, torch.tensor([0, -1e9]), 0)",
+        ),
+        (DRAW, f"torch.tensor(0) if states[-1][0] > 0 else {DRAW}"),
+        ("logits = policy(torch.stack(states))", "s = torch.stack(states)\n    logits = policy(s)"),
+        (LOGP, LOGP.replace("=logits", "=logits + legal(s)")),
+    ]
+    assert audit_source(edited(*changes)).ok
+    assert audit_source(edited(*changes[:-1])).causes == ("action-not-sampled",)
+
+
+def test_half_precision_is_out_of_reach(audit_source):
+    changes = [
+        ("# before", "policy.bfloat16()"),
+        ("torch.as_tensor(state)", "torch.as_tensor(state).bfloat16()"),
+    ]
+    verdict = audit_source(edited(*changes))
+    assert verdict.status == "inconclusive" and "half precision" in verdict.explanation
+
+
 def test_autocast_is_switched_off(audit_source):
     narrowed = 'with torch.autocast("cpu"):\n        logits = policy(torch.stack(states)).float()'
     assert audit_source(edited(("logits = policy(torch.stack(states))", narrowed))).ok

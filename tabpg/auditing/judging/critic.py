@@ -67,8 +67,8 @@ class CriticJudge:
     def _is_broadcast(self) -> bool:
         return self.pulls[0].is_affine_in(self.pulls[0].rollout.values)
 
-    def judge(self, unit: float | None, report: Report) -> None:
-        """`unit` is the policy loss's, which the value coefficient is relative to."""
+    def judge(self, units: Floats | None, report: Report) -> None:
+        """`units` are the policy loss's, which the value coefficient is relative to."""
         policy = self.policy
         is_attached = "target-not-detached" in self.evidence.recording.signs
         if self.after_ends > 1 and self.skips_starts:
@@ -92,7 +92,7 @@ class CriticJudge:
                 text = "The advantages use a critic that gets no gradient, so it is never trained."
                 report.fault("critic-not-trained", f"{text} Is its loss detached, or left out?")
         elif self.measured and not self.measured.faults:
-            self._judge_formula(self.measured, policy, unit, report)
+            self._judge_formula(self.measured, policy, units, report)
         elif is_attached:
             text = "The critic's target has a gradient, so its loss also moves V(s′) towards V(s)."
             report.fault("target-not-detached", text)
@@ -108,7 +108,7 @@ class CriticJudge:
             text = "The critic's target is the advantage A, and should be the return, A + V(s)."
             report.fault("wrong-value-targets", text)
         elif self.measured:
-            self._judge_formula(self.measured, policy, unit, report)
+            self._judge_formula(self.measured, policy, units, report)
         elif policy:
             text = explain_by_lag(self.pulls[0].rollout, self.pulls[0].numbers, self.steps)[1]
             report.fault(
@@ -126,7 +126,7 @@ class CriticJudge:
         return policy.subtracts_values and abs(on_advantage + on_value) < 1e-3 * abs(on_advantage)
 
     def _judge_formula(
-        self, critic: Measured, policy: Measured | None, unit: float | None, report: Report
+        self, critic: Measured, policy: Measured | None, units: Floats | None, report: Report
     ) -> None:
         mask = critic.signal.rollout.mask
         slopes, intercepts = critic.signal.against(critic.raw)
@@ -144,7 +144,8 @@ class CriticJudge:
             text = "The critic's target is V plus whitened or shifted advantages."
             report.fault("stale-value-targets", text)
         elif not critic.standardised and policy:
-            size = np.median((slopes / unit if unit else slopes * critic.signal.counts)[mask]) / 2
+            relative = slopes * critic.signal.counts if units is None else slopes / units
+            size = np.median(relative[mask]) / 2
             report.found["value"] = float(f"{abs(size):.4g}")
         shared = {*report.faults, *_NOT_THE_TARGETS}
         for finding in map(in_own_words, critic.findings):

@@ -5,6 +5,7 @@ import numpy as np
 from tabpg.arrays import Floats
 from tabpg.auditing.judging.evidence import Evidence
 from tabpg.auditing.judging.scoring import ScoredRows
+from tabpg.auditing.judging.steps import JudgedSteps
 from tabpg.auditing.recording import Family
 from tabpg.auditing.report import Report
 from tabpg.checks.diagnosis.numbers import Blocks, figure
@@ -15,11 +16,16 @@ _NEGLIGIBLE = 1e-5
 _OTHER_TERM = "Switch any other term of the policy's loss off to have the rest judged."
 
 
-def judge_entropy(evidence: Evidence, unit: float | None, report: Report) -> None:
-    """The coefficient is relative to `unit`, the weight of an advantage of 1, or None for 1/N."""
+def judge_entropy(
+    evidence: Evidence, steps: JudgedSteps, step_units: Floats | None, report: Report
+) -> None:
+    """The coefficient is relative to the weight of an advantage of 1, as `loss_units` gives it."""
     rows = evidence.scored[np.isfinite(evidence.scored.weight)]
     counted = rows.live | rows.bonus.any(axis=1) | rows.slopes.any(axis=(1, 2))
-    units: Floats = counted.astype(float) * (unit or ratio_or_zero(1, total(rows.passes, counted)))
+    if step_units is None:
+        units = ratio_or_zero(counted, total(rows.passes, counted))
+    else:
+        units = counted * _by_update(rows, steps, step_units)
     coefficient = float(np.median(rows.bonus[rows.live].mean(axis=1) / units[rows.live]))
     if evidence.family == Family.CATEGORICAL and rows.slopes.any():
         from_logits = _from_logits(evidence, rows[rows.live], units[rows.live], report)
@@ -31,6 +37,14 @@ def judge_entropy(evidence: Evidence, unit: float | None, report: Report) -> Non
     if coefficient < 0:
         text = f"The entropy's coefficient is {figure(coefficient)}, so the loss drives it down."
         report.fault("flipped-entropy-sign", text)
+
+
+def _by_update(rows: ScoredRows, steps: JudgedSteps, step_units: Floats) -> Floats:
+    """Each row's unit: that of the last update, up to its own, to score a new step."""
+    first, places = steps.first_of(rows.observation)
+    updates, chosen = np.unique(rows.update[first], return_index=True)
+    latest = np.maximum(np.searchsorted(updates, rows.update, side="right") - 1, 0)
+    return step_units[places[chosen]][latest]
 
 
 def _from_logits(evidence: Evidence, rows: ScoredRows, units: Floats, report: Report) -> float:

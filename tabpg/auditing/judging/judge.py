@@ -16,7 +16,7 @@ from tabpg.auditing.judging.weights import (
     fresh_signals,
     judge_fading,
     judge_weights,
-    loss_unit,
+    loss_units,
     read_weights,
 )
 from tabpg.auditing.recording import Family, Recording
@@ -70,13 +70,13 @@ def _judge(recording: Recording, report: Report) -> Measured | None:
     if judge_fading(given[0], steps, report):
         report.hidden("the advantages and the critic's targets")
         return None
-    policy, unit = read_weights(evidence, rows, steps, given), None
+    policy, units = read_weights(evidence, rows, steps, given), None
     critic = CriticJudge(evidence, steps, policy)
     if policy:
         judge_weights(evidence, rows, policy, report)
-        unit = loss_unit(policy, report.found["whitening"] != "none")
+        units = loss_units(policy, report.found["whitening"] != "none")
         if "probability-for-log-probability" not in report.faults:
-            judge_entropy(evidence, unit, report)
+            judge_entropy(evidence, steps, units, report)
         judge_clip(evidence, rows, steps, policy, report)
     else:
         # An exponential that is never clamped may be no ratio, so it is only a last resort.
@@ -88,7 +88,7 @@ def _judge(recording: Recording, report: Report) -> Measured | None:
     if recording.rollout - recording.first < 2:
         report.not_exercised.append("a second rollout")
     if not report.faults & _OTHER_VALUES:
-        critic.judge(unit, report)
+        critic.judge(units, report)
     elif steps.critic:
         report.hidden("the critic's targets")
     return policy
@@ -140,26 +140,22 @@ def _explain_no_gradient(recording: Recording, report: Report) -> None:
     """That is a fault only in what is plainly an actor-critic: it samples, and trains a critic."""
     signs, sampled = recording.signs, [head for head in recording.heads if head.draws is not None]
     is_actor_critic = sampled and "loss has critic" in signs and "autograd.grad" not in signs
-    if is_actor_critic and not signs & {"loss has policy", "loss has another layer"}:
-        if len(recording.action_sizes) > 1 or sampled[0].family == Family.CATEGORICAL:
-            text = "It samples from a policy and trains a critic, but the policy gets no gradient. "
-            report.fault("no-policy-gradient", text + "Is log π detached, or made under no_grad?")
-            return
-    elif (
-        is_actor_critic
-        and sampled[0].family == Family.CATEGORICAL
-        and recording.rollout < len(recording.events) / 4
-    ):
-        axis = "A softmax runs across the steps. " if "softmax-across-steps" in signs else ""
-        report.fault(
-            "log-softmax-missing",
-            f"{axis}The loss uses the policy's outputs, and they are no log-probabilities: they "
-            "are never normalised by a softmax along the axis of the actions.",
-        )
+    is_discrete = sampled and sampled[0].family == Family.CATEGORICAL
+    only_critic = is_actor_critic and not signs & {"loss has policy", "loss has another layer"}
+    if only_critic and (is_discrete or len(recording.action_sizes) > 1):
+        text = "It samples from a policy and trains a critic, but the policy gets no gradient. "
+        report.fault("no-policy-gradient", text + "Is log π detached, or made under no_grad?")
         return
-    if "softmax-across-steps" in signs and sampled:
+    if sampled and "softmax-across-steps" in signs:
         text = "A softmax runs across the steps, and should run along the axis of the actions."
         report.fault("log-softmax-missing", text)
+        return
+    if is_actor_critic and is_discrete and recording.rollout < len(recording.events) / 4:
+        report.fault(
+            "log-softmax-missing",
+            "The loss uses the policy's outputs, and they are no log-probabilities: they "
+            "are never normalised by a softmax along the axis of the actions.",
+        )
         return
     raise Unseen(
         "No gradient was seen at a policy's log-probability. The audit knows REINFORCE, A2C and "

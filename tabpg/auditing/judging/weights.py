@@ -179,8 +179,8 @@ def _whitening(rows: ScoredRows) -> str:
     return "rollout" if are_centred(rows.rollout - rows.rollout[0])[0] else "none"
 
 
-def loss_unit(measured: Measured, is_whitened: bool) -> float | None:
-    """The weight that an advantage of 1 gets, or None if it is 1/N as the loss is a mean."""
+def loss_units(measured: Measured, is_whitened: bool) -> Floats | None:
+    """At each step, the weight that an advantage of 1 gets. None if the loss is a mean, so 1/N."""
     signal, r = measured.signal, measured.signal.rollout
     if measured.standardised:
         return None
@@ -189,13 +189,15 @@ def loss_unit(measured: Measured, is_whitened: bool) -> float | None:
         sizes = np.sqrt(Blocks(r.batch).slopes(signal.numbers**2, r.mask.astype(float)))
     slack = 0.2 if is_whitened else 1e-3
     unit, over_batch = (np.median(each[r.mask]) for each in (sizes, sizes * signal.counts))
-    if abs(unit - 1) < slack:
-        return 1.0
-    if abs(over_batch - 1) < max(slack, 0.15):
+    if abs(over_batch - 1) < slack <= abs(unit - 1):
         return None
+    if not is_whitened:  # The whole loss may be scaled anew for each update, as by a GradScaler.
+        return np.where(r.mask & (sizes > 0), sizes, unit)
+    if abs(unit - 1) < slack:
+        return np.ones(len(sizes))
     # Over k accumulated minibatches it is 1/k, which whitening by the sample deviation blurs.
     blur = over_batch * np.rint(1 / over_batch)
-    return float(unit / blur if is_whitened and abs(blur - 1) < 0.07 else unit)
+    return np.full(len(sizes), unit / blur if abs(blur - 1) < 0.07 else unit)
 
 
 def explain_weights(
