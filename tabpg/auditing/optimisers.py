@@ -1,7 +1,8 @@
 """Watching backward passes and optimiser steps, and judging what a step does with its gradient."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from tabpg.auditing.tensors import ancestors
 
 Tensors = dict[torch.Tensor, torch.Tensor]
 _WALKED_PASSES = 4
+_PARALLEL = 0.9995  # the cosine beyond which two gradients differ only by a factor
 EXPLANATIONS = {
     "gradient-not-zeroed": "A step uses gradients that an earlier step has used already, added to "
     "its own. Call zero_grad() before each update's backward pass.",
@@ -20,7 +22,7 @@ EXPLANATIONS = {
     "zero_grad() before the first backward pass of an update, and step() after the last.",
     "gradient-altered": "The gradient that the optimiser is given points against the one that the "
     "backward pass computed.",
-    "optimiser-ascends": "The optimiser moves the parameters up the gradient of the loss, as with "
+    "optimiser-ascends": "The optimiser moves parameters up the gradient of the loss, as with "
     "maximize=True or a negative learning rate.",
     "no-step": "The optimiser's steps change no parameter. Its learning rate is 0.",
     "parameters-not-optimised": "Tensors of shape {shapes}{whose} get a gradient and never move, "
@@ -68,6 +70,7 @@ class OptimiserWatch:
         self._watched: set[torch.Tensor] = set()
         self.optimised: set[torch.Tensor] = set()
         self.maximised: set[torch.Tensor] = set()
+        self._of_one_loss: list[set[torch.Tensor]] = []  # the parameters of each early pass
         self.copies_gradients = False  # to the parameters of another model, as A3C does
         self._used: set[torch.Tensor] = set()
         self._reached: set[torch.Tensor] = set()
@@ -91,6 +94,14 @@ class OptimiserWatch:
         return [p for p in self.optimised if p.requires_grad and p not in self._reached]
 
     @property
+    def maximises_whole_losses(self) -> bool:
+        """Whether each loss is maximised by all of its parameters or by none."""
+        splits = (
+            {p in self.maximised for p in each & self.optimised} for each in self._of_one_loss
+        )
+        return not self._counts["negative rate"] and all(len(split) < 2 for split in splits)
+
+    @property
     def discarded_passes(self) -> set[int]:
         """The backward passes that no step has used or can still use, though a later one was."""
         kept = self._used_passes.union(*self._pending_passes.values())
@@ -101,7 +112,8 @@ class OptimiserWatch:
         counts = self._counts
         names = ["gradient-not-zeroed"] if counts["gradient-not-zeroed"] else []
         # A gradient that is summed by hand points against its last part now and then.
-        if any(sum(opposed) > 0.8 * len(opposed) for opposed in self._opposed.values()):
+        is_opposed = any(sum(each) > 0.8 * len(each) for each in self._opposed.values())
+        if is_opposed or counts["reversed"] > 2:
             names.append("gradient-altered")
         if counts["gradient-discarded"] >= self.steps / 2 > 0:
             names.append("gradient-discarded")
@@ -123,9 +135,11 @@ class OptimiserWatch:
         loss = tensors if isinstance(tensors, torch.Tensor) else tensors[0]
         self.backward_passes += 1
         if self.steps < _WALKED_PASSES:
-            self._watch(
+            reached = {
                 node.variable for node in ancestors(loss.grad_fn) if hasattr(node, "variable")
-            )
+            }
+            self._of_one_loss.append(reached)
+            self._watch(reached)
         self._on_backward(loss)
         self.in_backward = True
         try:
@@ -133,8 +147,8 @@ class OptimiserWatch:
         finally:
             self.in_backward = False
 
-    def _watch(self, parameters: Iterable[torch.Tensor]) -> None:
-        for parameter in set(parameters) - self._watched:
+    def _watch(self, parameters: set[torch.Tensor]) -> None:
+        for parameter in parameters - self._watched:
             self._watched.add(parameter)
             handle = parameter.register_hook(lambda gradient, p=parameter: self._add(p, gradient))
             self._patches.callback(handle.remove)
@@ -159,31 +173,31 @@ class OptimiserWatch:
         gradients = {p: self._pending.pop(p) for p in parameters if p in self._pending}
         given = {p: p.grad.to_dense().clone() for p in parameters if p.grad is not None}
         if not self._open:  # A subclass's step may call its parent's.
-            overlap = _inner(gradients, given)
-            self._judge_gradients(gradients, given, overlap)
-            self._note_passes(gradients, given, overlap)
+            cosine = _cosine(gradients, given)
+            self._judge_gradients(gradients, given, cosine)
+            self._note_passes(given, cosine)
         before = {parameter: parameter.detach().clone() for parameter in given}
         self._open.append(OptimiserStep(parameters, gradients, given, before))
 
-    def _judge_gradients(self, computed: Tensors, given: Tensors, overlap: float) -> None:
+    def _judge_gradients(self, computed: Tensors, given: Tensors, cosine: float) -> None:
         live = [p for p in given if given[p].any()]
         if any(p in self._used for p in live if p in computed):
             self._counts["gradient-not-zeroed"] += 1
         elif not live and any(gradient.any() for gradient in computed.values()):
             self._counts["gradient-discarded"] += 1
         elif live:
-            self._opposed.setdefault(live[0], []).append(overlap < 0)
+            self._opposed.setdefault(live[0], []).append(cosine < 0)
+            self._counts["reversed"] += cosine < -_PARALLEL
         self._counts["given"] += bool(live)
         self._used.update(live)
 
-    def _note_passes(self, computed: Tensors, given: Tensors, overlap: float) -> None:
+    def _note_passes(self, given: Tensors, cosine: float) -> None:
         self._reached.update(given)
         self.copies_gradients |= bool(given) and self._watched.isdisjoint(given) and bool(self.idle)
         for parameter in given:
             self._used_passes |= self._pending_passes.pop(parameter, set())
         # A program that makes up its own gradient may have saved those of any pass for it.
-        sizes = _inner(computed, computed) * _inner(given, given)
-        if overlap**2 <= 0.999 * sizes:
+        if abs(cosine) <= _PARALLEL:
             self._used_passes.update(range(self._last_step_pass, self.backward_passes + 1))
         self._last_step_pass = self.backward_passes
 
@@ -197,12 +211,18 @@ class OptimiserWatch:
         if any(move.any() for move in moves.values()):
             self._counts["moved"] += 1
             rates = [float(group.get("lr", 0)) for group in optimiser.param_groups]
+            self._counts["negative rate"] += min(rates) < 0
             self._counts["optimiser-ascends"] += self.ascends or min(rates) < 0
         self._on_step(step)
 
 
 def shapes_of(parameters: list[torch.Tensor]) -> str:
     return ", ".join(sorted({str(tuple(parameter.shape)) for parameter in parameters}))
+
+
+def _cosine(first: Tensors, second: Tensors) -> float:
+    sizes = math.sqrt(_inner(first, first) * _inner(second, second))
+    return _inner(first, second) / sizes if sizes else 0.0
 
 
 def _inner(first: Tensors, second: Tensors) -> float:

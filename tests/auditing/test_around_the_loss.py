@@ -21,6 +21,7 @@ IN_PARTS = """optimiser.zero_grad()
     {after}
 """
 SUM_SAVED = "for p, *parts in zip(policy.parameters(), *saved): p.grad = sum(parts)"
+NEGATE_SOME = "    for p in policy.parameters(): p.grad *= -1 if update % 2 else 1\n"
 TO_LOG = """for _ in range(2):
         scored = torch.distributions.Categorical(logits=policy(torch.stack(states)))
         optimiser.zero_grad()
@@ -71,8 +72,9 @@ def test_noise_that_the_dimensions_share(draws, causes, audit_source):
         (IN_PARTS.format(before="optimiser.zero_grad()", after=SUM_SAVED), ()),
         (TO_LOG, ()),
         (UPDATE + "    for p in policy.parameters(): p.grad.neg_()\n", ("gradient-altered",)),
+        (UPDATE + NEGATE_SOME, ("gradient-altered",)),
     ],
-    ids=["accumulated", "cleared", "summed by hand", "repeated", "reversed"],
+    ids=["accumulated", "cleared", "summed by hand", "repeated", "reversed", "often reversed"],
 )
 def test_a_gradient_that_is_cleared_before_the_step(update, causes, audit_source):
     verdict = audit_source(edited((UPDATE, update)))
@@ -91,6 +93,16 @@ def test_an_optimiser_that_maximises(sign, causes, audit_source):
     changes = ("parameters())", "parameters(), maximize=True)"), ("(-(logp", f"({sign}(logp")
     verdict = audit_source(edited(*changes))
     assert (verdict.ok, verdict.causes) == (not causes, causes)
+
+
+@pytest.mark.parametrize(
+    ("body", "head", "sign"),
+    [("maximize=True", "", "-"), ("", "maximize=True", "+"), (*["maximize=True, lr=-1"] * 2, "+")],
+)
+def test_parameters_of_one_loss_must_all_move_its_way(body, head, sign, audit_source):
+    groups = [f"dict(params=policy[{i}].parameters(), {how})" for i, how in [(0, body), (2, head)]]
+    changes = ("(policy.parameters())", f"([{', '.join(groups)}])"), ("(-(logp", f"({sign}(logp")
+    assert audit_source(edited(*changes)).causes == ("optimiser-ascends",)
 
 
 def test_a_generator_that_is_seeded_before_each_draw(audit_source):

@@ -107,9 +107,11 @@ class _Watch:
         if optimisers.copies_gradients:
             recording.signs.add("copies gradients")
             faults.pop("parameters-not-optimised", None)
-        if optimisers.maximised:  # Whether that is a fault depends on the sign of the loss.
-            recording.signs.add("maximises")
+        if optimisers.maximised and optimisers.maximises_whole_losses:
+            recording.signs.add("maximises")  # Whether that is a fault depends on the loss's sign.
             faults.pop("optimiser-ascends", None)
+        elif optimisers.maximised:
+            faults["optimiser-ascends"] = EXPLANATIONS["optimiser-ascends"]
         discarded = optimisers.discarded_passes
         if self._lost_passes(discarded) > _MOST_LOST * len(self.scored_in):
             faults["gradient-discarded"] = EXPLANATIONS["gradient-discarded"]
