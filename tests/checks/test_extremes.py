@@ -32,6 +32,26 @@ def test_a_sum_in_chunks_is_not_gae(layout):
     assert tabpg.check_advantages(in_chunks(1000), "gae", layout).status == "correct"
 
 
+def test_an_accepted_clip_hides_no_sum_in_chunks():
+    def clipped(size):
+        return tabpg.check_advantages(lambda b: in_chunks(size)(b).clip(-15, 15), "gae")
+
+    assert clipped(32).causes == ("sum-cut-short",)
+    assert (clipped(1000).status, clipped(1000).variants) == ("variant", (CLIPPED,))
+
+
+def test_a_long_episode_may_lose_the_last_step_of_its_row():
+    def advantages(b):
+        delta = td_errors(b)
+        delta[:, -1] = 0
+        for t in reversed(range(delta.shape[1] - 1)):
+            delta[:, t] += b.gamma * b.lam * ~b.done[:, t] * delta[:, t + 1]
+        return delta
+
+    verdict = tabpg.check_advantages(advantages, "gae", "packed")
+    assert (verdict.status, verdict.variants) == ("variant", ("last-step-dropped",))
+
+
 def test_a_mean_over_the_width_is_still_a_scale():
     verdict = tabpg.check_advantages(lambda b: gae(b) / b.rewards.shape[1], "gae")
     assert (verdict.status, verdict.scale_name) == ("scaled", "1/T")
@@ -179,8 +199,9 @@ def test_an_update_that_waits_for_a_good_batch(batch):
 )
 def test_a_baseline_inside_the_clip(pick, causes):
     def loss(logits, b):
-        ratio, advantages = np.exp(logp(logits, b) - b.old_logp), b.advantages - 0.5
-        return -pick(ratio * advantages, ratio.clip(0.8, 1.2) * advantages).sum()
+        ratio, advantages = np.exp(logp(logits, b) - b.old_logp), b.advantages.clip(-50, 50) - 0.5
+        gains = pick(ratio * advantages, ratio.clip(0.8, 1.2) * advantages)
+        return ((b.values - b.rewards) ** 2 / 2 - gains).sum()
 
     assert tabpg.check_loss(loss, layout="episode").causes == causes
 

@@ -16,7 +16,6 @@ from tabpg.episodes.user_function import FunctionError
 
 # An ε in a logarithm or a deviation, or single precision, may move a weight by less than this.
 SLACK = 0.01
-_WHOLE_SUMS = ("returns", "gae", "lambda-return", "vtrace", "reinforce++")
 
 Formula = Callable[[Trial], Floats]
 
@@ -45,18 +44,20 @@ def read_extremes(survey: Survey, reading: Reading | None) -> None:
         trial, what = extremes.with_outliers(first, sign), "a reward and a value of about ±100"
         if text := _departure(survey, what, trial, formula):
             survey.findings.append(Finding(CLIPPED, text, practice=True))
-            return
-    if options.level == "advantages" and options.expect in _WHOLE_SUMS and not options.on_prompts:
+            break
+    # A function that is checked on the user's own model need not suit any other.
+    on_any_model = options.mdp is None and not options.on_prompts
+    if options.level == "advantages" and options.algorithm.sums_to_end and on_any_model:
         _read_long_episode(survey, formula)
 
 
-def read_far_ratios(survey: Survey, stale: Trial, formula: Formula) -> None:
-    """`formula` is the rule in the ratio that the function follows nearer to 1."""
+def read_far_ratios(survey: Survey, stale: Trial, formula: Formula, weigh: Formula) -> None:
+    """`formula` is the rule in the ratio that `weigh` follows nearer to 1."""
     if survey.is_imprecise:
         return
     for ratio in extremes.FAR_RATIOS:
         far, what = extremes.with_ratio(stale, ratio), f"an importance ratio of {ratio:g}"
-        if text := _departure(survey, what, far, formula):
+        if text := _departure(survey, what, far, formula, weigh):
             survey.findings.append(Finding(CLIPPED, text, practice=True))
             return
 
@@ -72,9 +73,11 @@ def _read_long_episode(survey: Survey, formula: Formula) -> None:
         survey.fault("sum-cut-short", text)
 
 
-def _departure(survey: Survey, what: str, trial: Trial, formula: Formula) -> str | None:
+def _departure(
+    survey: Survey, what: str, trial: Trial, formula: Formula, weigh: Formula | None = None
+) -> str | None:
     try:
-        actual = survey.weights(trial)
+        actual = (weigh or survey.weights)(trial)
     except FunctionError:
         survey.missed.append(f"{what}, on which it fails")
         return None

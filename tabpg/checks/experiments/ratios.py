@@ -11,7 +11,7 @@ from tabpg.checks.diagnosis.advantages import Reading
 from tabpg.checks.diagnosis.findings import GENERAL, Finding
 from tabpg.checks.diagnosis.numbers import agree, figure
 from tabpg.checks.diagnosis.ratios import RatioTable
-from tabpg.checks.experiments.extremes import read_far_ratios
+from tabpg.checks.experiments.extremes import Formula, read_far_ratios
 from tabpg.checks.experiments.impulses import explain
 from tabpg.checks.formulas import advantages as formulas
 from tabpg.checks.formulas.algorithms import Sum
@@ -23,7 +23,6 @@ from tabpg.checks.probes.trial import Trial
 # None lies on the edge of a usual clip, and the last few lie beyond any usual dual clip.
 RATIOS = [0.3, 0.5, 0.573, 0.684, 0.773, 0.834, 0.923, 0.974, 1.026, 1.077, 1.166, 1.227, 1.316]
 RATIOS += [1.427, 1.55, 2.2, 3.5, 6.0, 12.0]
-_DWARFING = 1e8
 
 
 def stale_trials(survey: Survey, sign: float = 1.0) -> list[tuple[Trial, Trial]]:
@@ -33,10 +32,8 @@ def stale_trials(survey: Survey, sign: float = 1.0) -> list[tuple[Trial, Trial]]
         low, high = survey.options.clip
         ratios += [(1 - low) ** share for share in (0.95, 1.05) if 0.01 < low < 1]
         ratios += [(1 + high) ** share for share in (0.95, 1.05) if high > 0.01]
-    used, trials = {True: 0, False: 0}, survey.trials
-    if _adds_to_advantages(survey):
-        trials = [trial.times(_DWARFING) for trial in trials]
-    for seed, trial in enumerate(trials * 20):
+    used = {True: 0, False: 0}
+    for seed, trial in enumerate(survey.trials * 20):
         if min(used.values()) >= len(ratios) and seed >= 2:
             break
         if survey.options.level != "advantages":
@@ -59,15 +56,6 @@ def stale_trials(survey: Survey, sign: float = 1.0) -> list[tuple[Trial, Trial]]
     return pairs
 
 
-def _adds_to_advantages(survey: Survey) -> bool:
-    """Such a term, like a baseline, may lie inside the clip, where it can't be subtracted."""
-    first = survey.trials[0]
-    if survey.options.level != "loss" or not survey.has_offset or survey.is_imprecise:
-        return False
-    offset = survey.offset(first)
-    return agree(offset - first.head.split(offset)[1], offset, 0.01)
-
-
 def read_ratios(survey: Survey, reading: Reading | None) -> tuple[RatioRule | None, list[Finding]]:
     """Tabulate a loss's weight against the ratio and the advantage's sign."""
     options, sign = survey.options, np.sign(reading.scale) if reading else 1.0
@@ -78,13 +66,45 @@ def read_ratios(survey: Survey, reading: Reading | None) -> tuple[RatioRule | No
     ):
         return RatioRule(Surrogate.ON_POLICY), []
     pairs = stale_trials(survey, sign)
-    before, after = (survey.all_weights([pair[side] for pair in pairs]) for side in (0, 1))
-    stale = [trial for _, trial in pairs]
+    weigh: Formula = survey.weights
+    if (table := _tabulate(survey, pairs, weigh, sign)) is None:
+        return None, []
+
+    def has_a_name(table: RatioTable) -> bool:
+        findings = table.explain(options.surrogates, options.clip)[1]
+        return not any(each.name in GENERAL for each in findings)
+
+    # What is added to the advantages, such as a baseline, may lie inside the clip with them.
+    if survey.has_offset and not has_a_name(table):
+        whole = _tabulate(survey, pairs, survey.raw_weights, sign)
+        if whole and has_a_name(whole):
+            weigh, table = survey.raw_weights, whole
+    rule, findings = table.explain(options.surrogates, options.clip)
+    fresh, stale = pairs[0]
+
+    def following(rule: RatioRule, trial: Trial) -> Floats:
+        weights, own = weigh(fresh), np.exp(trial.log_ratios)
+        own = sequence_ratios(trial.rollout, own) if rule.surrogate == Surrogate.GSPO else own
+        return weights * rule.factors(own, sign * weights)
+
+    if findings:
+        right = table.right_rule(options.surrogates, options.clip)
+        survey.show(stale, following(right, stale), weigh(stale))
+    elif rule:
+        read_far_ratios(survey, stale, partial(following, rule), weigh)
+    return rule, findings
+
+
+def _tabulate(
+    survey: Survey, pairs: list[tuple[Trial, Trial]], weigh: Formula, sign: float
+) -> RatioTable | None:
+    fresh, stale = zip(*pairs, strict=True)
+    before, after = (np.concatenate([weigh(trial) for trial in side]) for side in (fresh, stale))
     ratios = np.exp(np.concatenate([trial.log_ratios for trial in stale]))
     used = abs(before) > 0.02 * abs(before).max()
     if not used.any():
-        return None, []
-    table = RatioTable(
+        return None
+    return RatioTable(
         ratios[used],
         sign * before[used],
         after[used] / before[used],
@@ -92,20 +112,6 @@ def read_ratios(survey: Survey, reading: Reading | None) -> tuple[RatioRule | No
         tolerance=max(1e-3, 10 * survey.tolerance),
         heads=len(stale[0].outputs.parts(stale[0].scoring)),
     )
-    rule, findings = table.explain(options.surrogates, options.clip)
-    fresh, first = pairs[0]
-
-    def following(rule: RatioRule, trial: Trial) -> Floats:
-        weights, own = survey.weights(fresh), np.exp(trial.log_ratios)
-        own = sequence_ratios(trial.rollout, own) if rule.surrogate == Surrogate.GSPO else own
-        return weights * rule.factors(own, sign * weights)
-
-    if findings:
-        right = table.right_rule(options.surrogates, options.clip)
-        survey.show(first, following(right, first), survey.weights(first))
-    elif rule:
-        read_far_ratios(survey, first, partial(following, rule))
-    return rule, findings
 
 
 def read_traces(survey: Survey, reading: Reading | None) -> str:
@@ -151,7 +157,7 @@ def read_traces(survey: Survey, reading: Reading | None) -> str:
     fitted = partial(formula, rho=rho, c=c, outer=outer)
     if agree(weights, fitted(stale), 3 * survey.tolerance):
         _judge_targets(survey, stale, ratios * ~dropped, rho, c)
-        read_far_ratios(survey, stale, fitted)
+        read_far_ratios(survey, stale, fitted, survey.weights)
         return f", with ratios capped at {figure(rho)} on δ and at {figure(c)} in the trace"
     survey.show(stale, fitted(stale), weights)
     found = explain(survey, lambda trial, _: fitted(trial), reading.scale, trials=[stale])

@@ -24,7 +24,8 @@ class Algorithm:
 
     It subtracts the group's mean if `grouped`, divides by the group's deviation if `standardised`,
     and standardises over the batch if `whitened`. If it `is_loss`, it says how to use the ratio,
-    takes any advantages that it is given, and has no γᵗ.
+    takes any advantages that it is given, and has no γᵗ. If it `sums_to_end`, an advantage takes in
+    every later step of its episode.
     """
 
     name: str
@@ -34,6 +35,7 @@ class Algorithm:
     standardised: bool = False
     whitened: bool = False
     is_loss: bool = False
+    sums_to_end: bool = False
     divisors: tuple[Divisor, ...] = (Divisor.NONE,)
     surrogates: tuple[Surrogate, ...] = (
         Surrogate.ON_POLICY,
@@ -58,11 +60,18 @@ ALGORITHMS = {
     algorithm.name: algorithm
     for algorithm in (
         Algorithm("unbiased", "the true gradient", tuple(Sum)),
-        Algorithm("returns", "the discounted return from each step", (Sum.RETURNS,)),
-        Algorithm("gae", "GAE", (Sum.GAE,)),
-        Algorithm("lambda-return", "the λ-return", (Sum.LAMBDA_RETURN, Sum.GAE)),
+        Algorithm(
+            "returns", "the discounted return from each step", (Sum.RETURNS,), sums_to_end=True
+        ),
+        Algorithm("gae", "GAE", (Sum.GAE,), sums_to_end=True),
+        Algorithm("lambda-return", "the λ-return", (Sum.LAMBDA_RETURN, Sum.GAE), sums_to_end=True),
         Algorithm("n-step", "the n-step return", (Sum.N_STEP,)),
-        Algorithm("vtrace", "V-trace", (Sum.GAE, Sum.LAMBDA_RETURN, Sum.RETURNS_LESS_VALUES)),
+        Algorithm(
+            "vtrace",
+            "V-trace",
+            (Sum.GAE, Sum.LAMBDA_RETURN, Sum.RETURNS_LESS_VALUES),
+            sums_to_end=True,
+        ),
         replace(_DR_GRPO, name="rloo", title="RLOO"),
         _DR_GRPO,
         _GRPO,
@@ -71,6 +80,7 @@ ALGORITHMS = {
             "REINFORCE++",
             (Sum.RETURNS, Sum.EPISODE_RETURN),
             whitened=True,
+            sums_to_end=True,
             divisors=(*_MEANS, *_LENGTHS),
         ),
         _PPO,

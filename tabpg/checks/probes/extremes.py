@@ -72,7 +72,8 @@ def with_ratio(stale: Trial, ratio: float) -> Trial:
 def with_a_long_episode(arranger: Arranger) -> Trial:
     """One call, in which the others are short. Unless they are pinned, γ and λ are near 1."""
     options, probe = arranger.options, cycle_probe(arranger.options)
-    episodes = _ending_after(probe.mdp, [LONG_EPISODE, 2, 3])
+    # The episode of one step only fills the gaps in packed rows.
+    episodes = _ending_after(probe.mdp, [LONG_EPISODE, 2, 3, 1])
     units = 1 + np.arange(arranger.per_call * (options.group or 1)) % 2
     units[0] = 0
     width = LONG_EPISODE // 2 if arranger.fills_rows else LONG_EPISODE
@@ -80,7 +81,8 @@ def with_a_long_episode(arranger: Arranger) -> Trial:
         probe, episodes, units.reshape(arranger.per_call, -1)
     )
     gamma, lam = unless_pinned(options, _SLOW_GAMMA, _SLOW_LAM)
-    return Trial.of(calls, probe.wrong_critic).redrawn(np.random.default_rng(4), gamma, lam)
+    trial = Trial.of(calls, probe.wrong_critic).redrawn(np.random.default_rng(4), gamma, lam)
+    return trial.times(0.2)  # Its long sums must stay inside any clip that the probes don't meet.
 
 
 def _ending_after(mdp: MDP, lengths: list[int]) -> Episodes:
