@@ -123,12 +123,27 @@ def test_a_reset_between_long_rollouts_whose_observation_is_dropped(audit_source
     )
 
 
-@pytest.mark.parametrize("factor", ["1.5 ** (update // 3)", "5.4 / len(logp)"])
-def test_the_entropy_is_relative_to_each_updates_own_scale(factor, audit_source):
-    entropy = "torch.distributions.Categorical(logits=logits).entropy()"
-    loss = f"(-{factor} * (logp * torch.cat(weights) + 0.05 * {entropy}).sum() / 6)"
-    verdict = audit_source(edited(("(-(logp * torch.cat(weights)).sum() / 6)", loss)))
-    assert verdict.ok and verdict.found["entropy"] == 0.05
+@pytest.mark.parametrize("episodes", [1, 6])
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_a_huber_loss_for_the_critic(episodes, reduction, audit_source):
+    critic_loss = f"nn.functional.smooth_l1_loss(V, G, reduction='{reduction}')"
+    changes = [
+        ("first = 0", "first, critic = 0, nn.Linear(4, 1)"),
+        ("# before", "optimiser.add_param_group({'params': critic.parameters()})"),
+        ("range(6)", f"range({episodes})"),
+        (
+            "    logits =",
+            "    V, G = critic(torch.stack(states))[:, 0], torch.cat(weights)\n    logits =",
+        ),
+        ("(-(logp * torch.cat(weights)).sum() / 6)", f"({critic_loss} - logp @ (G - V.detach()))"),
+    ]
+    verdict = audit_source(edited(*changes))
+    assert verdict.ok and not verdict.causes
+
+
+def test_a_cross_entropy_that_is_reduced_too_soon(audit_source):
+    reduced = "logp = -nn.functional.cross_entropy(logits, torch.stack(actions))"
+    assert audit_source(edited((LOGP, reduced))).causes == ("outer-product-broadcast",)
 
 
 def test_a_forced_action_needs_no_draw(audit_source):

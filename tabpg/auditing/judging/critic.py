@@ -130,9 +130,8 @@ class CriticJudge:
     ) -> None:
         mask = critic.signal.rollout.mask
         slopes, intercepts = critic.signal.against(critic.raw)
-        is_shifted = np.linalg.norm(intercepts[mask]) > 2e-3 * np.linalg.norm(
-            critic.signal.numbers[mask]
-        )
+        shifts = intercepts[mask & (slopes != 0)]  # A batch of one step has no slope.
+        is_shifted = np.linalg.norm(shifts) > 2e-3 * np.linalg.norm(critic.signal.numbers[mask])
         if policy and critic.standardised != policy.standardised and policy.subtracts_values:
             whose = "critic's targets" if critic.standardised else "returns in the advantage"
             text = f"Only the {whose} are normalised, so V and the returns are in different units."
@@ -166,7 +165,8 @@ class CriticJudge:
 def _saturated(pulls: Floats, backward: Integers) -> Flags:
     """A Huber loss pulls equally hard at every large error, which hides the target."""
     ids, sizes = np.unique(backward, return_inverse=True)[1], abs(pulls)
-    for scaled in (sizes, sizes * total(ids, sizes != 0)):
+    saturated = np.zeros(len(ids), bool)
+    for scaled in (sizes, sizes * total(ids, sizes != 0)):  # The loss is a sum, or a mean.
         if (ties := scaled > (1 - 1e-6) * scaled.max()).sum() > max(0.02 * len(ids), 3):
-            return ties
-    return np.zeros(len(ids), bool)
+            saturated |= ties
+    return saturated

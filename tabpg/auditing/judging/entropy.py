@@ -8,35 +8,60 @@ from tabpg.auditing.judging.scoring import ScoredRows
 from tabpg.auditing.judging.steps import JudgedSteps
 from tabpg.auditing.recording import Family
 from tabpg.auditing.report import Report
-from tabpg.checks.diagnosis.numbers import Blocks, figure
+from tabpg.checks.diagnosis.numbers import Blocks, agree, figure
 from tabpg.checks.formulas import heads as formulas
 from tabpg.checks.formulas.rollout import ratio_or_zero, total
 
 _NEGLIGIBLE = 1e-5
-_OTHER_TERM = "Switch any other term of the policy's loss off to have the rest judged."
+_OTHER_TERM = (
+    "If that is meant as the entropy, look at its formula. Switch any other term of the policy's "
+    "loss off to have the rest judged."
+)
 
 
 def judge_entropy(
-    evidence: Evidence, steps: JudgedSteps, step_units: Floats | None, report: Report
+    evidence: Evidence, steps: JudgedSteps, step_units: Floats | None, fading: float, report: Report
 ) -> None:
-    """The coefficient is relative to the weight of an advantage of 1, as `loss_units` gives it."""
+    """The coefficient is relative to the weight of an advantage of 1, as `loss_units` gives it.
+
+    If the weights carry `fading`ᵗ, the bonus may too.
+    """
     rows = evidence.scored[np.isfinite(evidence.scored.weight)]
     counted = rows.live | rows.bonus.any(axis=1) | rows.slopes.any(axis=(1, 2))
     if step_units is None:
         units = ratio_or_zero(counted, total(rows.passes, counted))
     else:
         units = counted * _by_update(rows, steps, step_units)
-    coefficient = float(np.median(rows.bonus[rows.live].mean(axis=1) / units[rows.live]))
+    t = steps.t[steps.place[rows.observation]]
+    readings = [
+        _read_bonus(evidence, rows, units * decay**t) for decay in dict.fromkeys([1, fading])
+    ]
+    reading = min(readings, key=lambda each: len(each.doubts))
+    report.findings += reading.findings
+    report.doubts += reading.doubts
+    report.not_exercised += reading.not_exercised
+    report.found |= reading.found
+
+
+def _read_bonus(evidence: Evidence, rows: ScoredRows, units: Floats) -> Report:
+    report, live, bonuses = Report(), rows.live, rows.bonus.mean(axis=1)
+    if_even = Blocks(rows.passes[live]).slopes(bonuses[live], units[live]) * units[live]
+    coefficient = float(np.median(bonuses[live] / units[live]))
     if evidence.family == Family.CATEGORICAL and rows.slopes.any():
-        from_logits = _from_logits(evidence, rows[rows.live], units[rows.live], report)
+        from_logits = _from_logits(evidence, rows[live], units[live], report)
         coefficient = coefficient or from_logits
     elif evidence.family == Family.NORMAL and not coefficient:
         coefficient = _from_deviations(evidence, rows, units, report)
+    elif not agree(bonuses[live], if_even, 0.01):
+        report.doubts.append(f"Its entropy bonus differs from step to step. {_OTHER_TERM}")
+    if report.doubts:
+        return report
     coefficient *= abs(coefficient) > _NEGLIGIBLE
     report.found["entropy"] = float(f"{coefficient:.4g}") + 0.0
     if coefficient < 0:
         text = f"The entropy's coefficient is {figure(coefficient)}, so the loss drives it down."
         report.fault("flipped-entropy-sign", text)
+    return report
 
 
 def _by_update(rows: ScoredRows, steps: JudgedSteps, step_units: Floats) -> Floats:
@@ -52,6 +77,8 @@ def _from_logits(evidence: Evidence, rows: ScoredRows, units: Floats, report: Re
     shape, cells = (-1, evidence.width), rows.parameters[0].size
     logs, slopes = rows.parameters.reshape(shape), rows.slopes.reshape(shape)
     slopes = slopes - np.exp(logs) * slopes.sum(axis=1, keepdims=True)
+    whole = rows.whole.reshape(shape)
+    slopes = np.where(np.isnan(whole), slopes, whole)
     head = formulas.categorical(logs, rows.actions.astype(int).ravel())
     left = (slopes - rows.weights.reshape(-1, 1) * head.score).ravel()
     towards_old = np.nan_to_num(np.exp(evidence.acted[rows.observation]) - np.exp(rows.parameters))
@@ -60,10 +87,12 @@ def _from_logits(evidence: Evidence, rows: ScoredRows, units: Floats, report: Re
     # Either coefficient may be on a schedule.
     blocks, size = Blocks(np.repeat(rows.passes, cells)), np.linalg.norm(slopes)
     rest = blocks.without(blocks.without(left, terms[0]), blocks.without(terms[1], terms[0]))
-    if (share := np.linalg.norm(rest) / size) > 1e-3:
+    # A bonus is a small part of the gradient, so an error in it is judged beside the bonus.
+    share, of_bonus = np.linalg.norm(rest) / size, np.linalg.norm(rest) / np.linalg.norm(left)
+    if share > 1e-3 or (share > _NEGLIGIBLE and of_bonus > 0.01):
         report.doubts.append(
-            "Its loss has a term in the policy that is no entropy bonus or KL(π_old ‖ π), and "
-            f"makes {share:.1%} of the gradient. {_OTHER_TERM}"
+            "Its loss has a term in the policy that is no entropy bonus at every step and no "
+            f"KL(π_old ‖ π), and makes {share * 100:.2g}% of the gradient. {_OTHER_TERM}"
         )
     elif abs(kl) > 1e-3 and np.linalg.norm(kl * terms[1]) > 1e-3 * size:
         report.found["kl"] = float(f"{kl:.4g}")
@@ -76,7 +105,8 @@ def _from_deviations(evidence: Evidence, rows: ScoredRows, units: Floats, report
     """The gradient at log σ is the weight times its score, plus a constant for the entropy."""
     mean, std = rows.parameters[..., 0], rows.parameters[..., 1]
     score = formulas.normal(mean, np.log(std), rows.actions).score[:, evidence.dimensions :]
-    columns = np.stack([rows.weights * score, rows.weights, units[:, None] + 0 * score], axis=-1)
+    bonus = np.broadcast_to(units[:, None], score.shape)
+    columns = np.stack([rows.weights * score, rows.weights, bonus, bonus * np.log(std)], axis=-1)
     fresh = evidence.is_fresh(rows)
     if np.ptp(std[fresh & (rows.version == rows.version[0])], axis=0).max(initial=0) > 1e-5:
         if not rows.slopes.any() and "deviation has gradient" in evidence.recording.signs:
@@ -97,7 +127,7 @@ def _from_deviations(evidence: Evidence, rows: ScoredRows, units: Floats, report
         if not sums:
             return 0.0
         whole, table = map(np.array, zip(*sums, strict=True))
-    explained, weights, constant = table.T
+    explained, weights, constant, by_log_std = table.T
     coefficient = float(np.median(ratio_or_zero(whole - explained, constant)))
 
     def is_constant(left: Floats) -> bool:
@@ -107,6 +137,9 @@ def _from_deviations(evidence: Evidence, rows: ScoredRows, units: Floats, report
     if not whole.any():
         text = "The standard deviation gets no gradient from log π, so σ is never learned."
         report.fault("wrong-score", f"{text} Is log_std detached?")
+    elif _varies_with(whole - explained, constant, by_log_std, np.linalg.norm(explained)):
+        text = "Its bonus for log σ changes with σ, and a Gaussian's entropy's does not."
+        report.doubts.append(f"{text} {_OTHER_TERM}")
     elif is_constant(whole - explained):
         return coefficient
     elif is_constant(whole - explained - weights):
@@ -116,3 +149,15 @@ def _from_deviations(evidence: Evidence, rows: ScoredRows, units: Floats, report
         text = "The gradient for its standard deviation is not the Gaussian's score plus an entropy"
         report.doubts.append(f"{text} bonus. {_OTHER_TERM}")
     return 0.0
+
+
+def _varies_with(left: Floats, constant: Floats, column: Floats, size: np.floating) -> bool:
+    """Whether `left` is far nearer to a line in a column than to a constant, and a steep one."""
+    if len(left) < 4:
+        return False
+    flat = np.linalg.norm(left - constant * ratio_or_zero(left @ constant, constant @ constant))
+    design = np.column_stack([constant, column])
+    fitted = np.linalg.lstsq(design, left)[0]
+    is_steep = abs(fitted[1]) > 0.3 * abs(left.sum() / constant.sum())
+    is_nearer = np.linalg.norm(left - design @ fitted) < 0.2 * flat
+    return bool(flat > _NEGLIGIBLE * size and is_nearer and is_steep)

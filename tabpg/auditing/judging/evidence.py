@@ -5,7 +5,14 @@ from scipy.special import betaln, xlog1py, xlogy
 
 from tabpg.arrays import Flags, Floats
 from tabpg.auditing.judging.matching import UNKNOWN, Matching
-from tabpg.auditing.judging.scoring import ScoredRows, by_call, padded, tabulate, weigh_softmaxes
+from tabpg.auditing.judging.scoring import (
+    ScoredRows,
+    by_call,
+    merge_entropy_passes,
+    padded,
+    tabulate,
+    weigh_softmaxes,
+)
 from tabpg.auditing.recording import Family, Recording, SeenHead
 from tabpg.checks.formulas import heads as formulas
 
@@ -42,6 +49,7 @@ class Evidence:
             matching.name_by_actions(rows.input, rows.actions, self.draws)
         rows.observation = matching.observation[rows.input]
         if self.family == Family.CATEGORICAL:
+            self.scored = rows = merge_entropy_passes(rows)
             weigh_softmaxes(rows, self.taken[rows.observation])
         elif self.family == Family.NORMAL:
             self._complete_gaussian(trained[0].maybe_doubled)

@@ -243,6 +243,9 @@ def _unconfirmed(r: Rollout, reading: Reading, raw: Floats, symbol: str) -> list
     if (total(r.episode, r.last) > 0)[off].all():
         text += ", all at the end of a rollout, so the bootstrap after its last step is wrong."
         return [Finding("stale-last-value", text)]
+    if (total(r.episode, r.cut) > 0)[off].all():
+        text += ", all of which meet a time limit. Look at the bootstrap at their last step."
+        return [Finding("wrong-bootstrap", text)]
     return [Finding("wrong-coefficient", f"{text}, too few to say why.")]
 
 

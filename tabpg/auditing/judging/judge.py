@@ -76,7 +76,7 @@ def _judge(recording: Recording, report: Report) -> Measured | None:
         judge_weights(evidence, rows, policy, report)
         units = loss_units(policy, report.found["whitening"] != "none")
         if "probability-for-log-probability" not in report.faults:
-            judge_entropy(evidence, steps, units, report)
+            judge_entropy(evidence, steps, units, policy.fading, report)
         judge_clip(evidence, rows, steps, policy, report)
     else:
         # An exponential that is never clamped may be no ratio, so it is only a last resort.

@@ -23,6 +23,7 @@ _OTHER_RATIOS = {
     "ratio-per-head",
     "clipped-action-scored",
     "wrong-coefficient",
+    "wrong-bootstrap",
 }
 _OLD_LOG_PROBABILITY = (
     "The ratio must be 1 before the first step. The old log-probability is not that of the scored "

@@ -13,17 +13,17 @@ from tabpg.checks.diagnosis.numbers import Blocks
 from tabpg.checks.formulas import heads as formulas
 from tabpg.checks.formulas.rollout import ratio_or_zero
 
-_BY_DIMENSION = ("parameters", "actions", "weights", "bonus", "slopes")
+_BY_DIMENSION = ("parameters", "actions", "weights", "bonus", "slopes", "whole")
 
 
 @dataclass
 class ScoredRows:
     """A row for each time that the policy at an observation got a gradient.
 
-    `parameters` and `slopes` are (rows, dimensions, parameters), and `actions`, `weights` and
-    `bonus` are (rows, dimensions). Gradients point uphill: `weights` multiply log π and `bonus` the
-    entropy, and `slopes` are a head's. `own_ratio`, `low` and `high` are the program's ratio and
-    clip, or nan where they were not seen.
+    `parameters`, `slopes` and `whole` are (rows, dimensions, parameters), and `actions`, `weights`
+    and `bonus` are (rows, dimensions). Gradients point uphill: `weights` multiply log π and `bonus`
+    the entropy, and `slopes` and `whole` are a head's. `own_ratio`, `low` and `high` are the
+    program's ratio and clip. These three and `whole` are nan where they were not seen.
     """
 
     input: Integers
@@ -37,6 +37,7 @@ class ScoredRows:
     weights: Floats
     bonus: Floats
     slopes: Floats
+    whole: Floats
     attached: Flags
     own_ratio: Floats
     low: Floats
@@ -115,6 +116,7 @@ def _head(head: SeenHead, width: int) -> ScoredRows:
         else:  # A second, reparameterised draw is there to estimate the entropy.
             bonus += score.gradient.array
     slopes = -head.slopes.array if head.slopes.moment else np.zeros(shape)
+    whole = -head.whole.array if head.whole.moment else np.full(head.parameters.shape, np.nan)
     ratios = head.ratios if head.ratios and np.size(head.ratios.values) == n else Ratios(np.nan)
     moment = scoring_moment(head)
     assert moment is not None
@@ -130,11 +132,24 @@ def _head(head: SeenHead, width: int) -> ScoredRows:
         weights=weights,
         bonus=bonus,
         slopes=padded(slopes.reshape(n, dimensions, -1), width, 0),
+        whole=padded(whole, width, 0),
         attached=np.full(n, bool(main and main.attached)),
         own_ratio=np.full(n, ratios.values),
         low=np.full(n, ratios.low),
         high=np.full(n, ratios.high),
     )
+
+
+def merge_entropy_passes(rows: ScoredRows) -> ScoredRows:
+    """A forward pass that is made only for `entropy()` joins the one that scores the same steps."""
+    is_extra = np.isnan(rows.actions[:, 0]) & rows.bonus.any(axis=1)
+    pairs = list(zip(rows.backward.tolist(), rows.observation.tolist(), strict=True))
+    scored = {pairs[row]: row for row in np.flatnonzero(~is_extra)}
+    is_extra &= np.array([pair in scored for pair in pairs], bool)
+    for row in np.flatnonzero(is_extra):
+        for gradients in (rows.bonus, rows.slopes, rows.whole):
+            gradients[scored[pairs[row]]] += gradients[row]
+    return rows[~is_extra]
 
 
 def weigh_softmaxes(rows: ScoredRows, taken: Floats) -> None:

@@ -151,7 +151,8 @@ def judge_weights(evidence: Evidence, rows: ScoredRows, measured: Measured, repo
     if r.edge.any():
         kinds["a termination on a rollout's last step"] = r.terminated & r.last
         kinds["a time limit on a rollout's last step"] = r.cut & r.last
-    report.not_exercised += [kind for kind, where in kinds.items() if not (where & r.mask).any()]
+    met = signal.numbers != 0 if measured.faults else r.mask  # A fault's steps may be masked.
+    report.not_exercised += [kind for kind, where in kinds.items() if not (where & met).any()]
 
 
 def _judge_offset(measured: Measured, report: Report) -> None:

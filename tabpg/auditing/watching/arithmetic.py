@@ -22,6 +22,7 @@ from tabpg.auditing.watching.heads import Heads, heads_above, normalised, same_p
 from tabpg.checks.formulas.rollout import ratio_or_zero
 
 _PASSED_THROUGH = ("torch.nn.functional", "torch._tensor", "tabpg.auditing")
+_MEAN = 1  # PyTorch's number for that reduction
 _ELEMENTWISE = ("Pow", "Neg", "Mul")
 
 
@@ -97,11 +98,15 @@ class Arithmetic:
             )
         return True
 
-    def _cross_entropy(self, result: torch.Tensor, logits: Any, actions: Any, *_: Any) -> None:
-        if logits.ndim == 2 and result.numel() == actions.numel():
+    def _cross_entropy(
+        self, result: torch.Tensor, logits: Any, actions: Any, weight: Any, reduction: int, *_: Any
+    ) -> None:
+        if logits.ndim == 2 and actions.ndim == 1 and weight is None:
             parameters = normalised(numbers(logits), are_logs=True)
             if head := self.heads.add(Family.CATEGORICAL, [logits], parameters):
-                self.heads.score(head, actions, result, sign=-1)
+                self.heads.score(
+                    head, actions, result, -1 / len(actions) if reduction == _MEAN else -1
+                )
                 self.heads.layers.record_gradient(logits, head.slopes, lambda g: g[:, None])
 
     def _draw(self, result: torch.Tensor, chances: torch.Tensor, *_: Any, **__: Any) -> None:

@@ -13,7 +13,8 @@ from tabpg.arrays import Floats, Integers
 from tabpg.auditing.patches import Function, Patches
 from tabpg.auditing.recording import IMPOSSIBLE, Family, Gradient, Score, SeenHead
 from tabpg.auditing.tensors import Node, ancestors, numbers
-from tabpg.auditing.watching.layers import Layers, nearest_layers, source_of
+from tabpg.auditing.watching.layers import LayerCall, Layers, nearest_layers, source_of
+from tabpg.checks.formulas.rollout import ratio_or_zero
 
 _FAMILIES = {
     distributions.Categorical: Family.CATEGORICAL,
@@ -77,6 +78,8 @@ class Heads:
             recording.policy_layers.update(id(call.layer) for call in calls)
         if family == Family.NORMAL and tensors[0].requires_grad:
             self._watch_deviation(head, tensors[1])
+        elif family == Family.CATEGORICAL:
+            self._watch_logits(head, tensors[0])
         return head
 
     def note_scored(self, head: SeenHead) -> None:
@@ -96,8 +99,8 @@ class Heads:
 
         self.layers.record_gradient(tensor, into, converted)
 
-    def score(self, head: SeenHead, actions: Any, logp: torch.Tensor, sign: int = 1) -> None:
-        """Record the gradient at these actions' log-probabilities, or their negatives."""
+    def score(self, head: SeenHead, actions: Any, logp: torch.Tensor, factor: float = 1) -> None:
+        """Record the gradient at `logp`: `factor` times the log-probabilities, or their sum."""
         if logp.grad_fn is None:
             return
         n, dimensions = shape = head.parameters.shape[:2]
@@ -110,7 +113,7 @@ class Heads:
         logp.register_hook(self._note_other_gradient)
         score = Score(numbers(actions).reshape(shape), actions.requires_grad)
         head.scores.append(score)
-        self.record_scoring(logp, head, score.gradient, lambda g: _spread(sign * g, shape))
+        self.record_scoring(logp, head, score.gradient, lambda g: _spread(factor * g, shape))
 
     def _note_other_gradient(self, _: torch.Tensor) -> None:
         if not self.layers.now():
@@ -137,6 +140,28 @@ class Heads:
             return {"policy"}
         return {"critic"} if getattr(layer, "out_features", 0) == 1 else {"another layer"}
 
+    def _watch_logits(self, head: SeenHead, tensor: torch.Tensor) -> None:
+        """A term that is made from the raw logits shows only at the layer that gives them."""
+        shape, calls = head.parameters.shape, nearest_layers(tensor.grad_fn)
+        if len(calls) != 1:
+            return
+        ((node, call),) = calls.items()
+        has_its_rows = np.array_equal(call.source.rows.ravel(), head.rows)
+        if not has_its_rows or call.result.numel() != head.parameters.size:
+            return
+        if factor := _inverse_temperature(numbers(call.result).reshape(shape), head):
+            self._record_at(node, call, head.whole, lambda g: g.reshape(shape) / factor)
+
+    def _record_at(
+        self, node: Node, call: LayerCall, into: Gradient, convert: Callable[..., Floats]
+    ) -> None:
+        def hook(gradients: tuple[torch.Tensor | None, ...]) -> None:
+            if (gradient := gradients[call.output]) is not None and (moment := self.layers.now()):
+                with np.errstate(all="ignore"):
+                    into.add(convert(numbers(gradient)), moment)
+
+        node.register_prehook(hook)
+
     def _watch_deviation(self, head: SeenHead, deviation: torch.Tensor) -> None:
         """The whole gradient at log σ is that at the layer that gives σ, over σ's own slope."""
         calls = nearest_layers(deviation.grad_fn)
@@ -151,14 +176,10 @@ class Heads:
         columns = slopes.any(axis=0)
         if slopes[:, columns].shape != shape or (call.source.rows.ravel() != head.rows).any():
             return
-
-        def hook(gradients: tuple[torch.Tensor, ...]) -> None:
-            if moment := self.layers.now():
-                whole = numbers(gradients[call.output]).reshape(slopes.shape)
-                with np.errstate(all="ignore"):  # It is unknown where σ is clamped.
-                    head.slopes.add((whole / slopes)[:, columns], moment)
-
-        node.register_prehook(hook)
+        # The quotient is unknown where σ is clamped.
+        self._record_at(
+            node, call, head.slopes, lambda g: (g.reshape(slopes.shape) / slopes)[:, columns]
+        )
 
     def _built(self, kind: type, original: Function, made: Any, *given: Any, **named: Any) -> None:
         original(made, *given, **named)
@@ -237,6 +258,20 @@ def same_policy(one: SeenHead, other: SeenHead) -> bool:
     return bool(abs(np.exp(one.parameters) - np.exp(other.parameters)).max() < 1e-5)
 
 
+def _inverse_temperature(outputs: Floats, head: SeenHead) -> float:
+    """The factor that makes a layer's outputs the head's logits, or 0 if none does."""
+    legal = head.parameters > IMPOSSIBLE
+    counts = legal.sum(axis=-1, keepdims=True)
+    given, logits = (
+        legal * (each - (each * legal).sum(axis=-1, keepdims=True) / counts)
+        for each in (outputs, head.parameters)
+    )
+    factor = float(ratio_or_zero(np.vdot(given, logits), np.vdot(given, given)))
+    # One row of two actions would fit any function of the outputs, so it must have no factor.
+    factor = 1.0 if abs(factor - 1) < 1e-3 or (counts - 1).sum() < 4 else factor
+    return factor if abs(factor * given - logits).max() <= 1e-5 * abs(logits).max() + 1e-6 else 0.0
+
+
 def _spread(gradient: Floats, shape: tuple[int, ...]) -> Floats:
-    """A joint density has one gradient for all its dimensions."""
-    return np.broadcast_to(gradient.reshape(shape[0], -1), shape)
+    """A joint density has one gradient for all its dimensions, and a sum for all its rows."""
+    return np.broadcast_to(gradient.reshape(min(shape[0], gradient.size), -1), shape)

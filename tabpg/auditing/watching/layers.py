@@ -47,6 +47,7 @@ class LayerCall:
     shape: tuple[int, ...]
     output: int  # which of its node's outputs it is
     length: Callable[[], float] = field(repr=False)
+    result: torch.Tensor = field(repr=False)  # detached
 
 
 class Layers:
@@ -107,7 +108,9 @@ class Layers:
         if isinstance(layer, nn.RNNBase | nn.RNNCellBase):
             source = Source(source.rows, source.call, recurrent=True)
         self._source, kept = source, given.detach()
-        call = LayerCall(layer, source, shape, result.output_nr, lambda: _length(kept))
+        call = LayerCall(
+            layer, source, shape, result.output_nr, lambda: _length(kept), result.detach()
+        )
         self.latest.pop(layer, None)
         self.latest[layer] = call
         if result.grad_fn is not None:

@@ -126,7 +126,12 @@ class _Watch:
         upward = {id(x) for x in self.layers.seen if not maximised.isdisjoint(x.parameters())}
         sign = 1 if upward.isdisjoint(recording.policy_layers) else -1
         for head in recording.heads:
-            for gradient in (head.slopes, head.bonus, *(score.gradient for score in head.scores)):
+            for gradient in (
+                head.slopes,
+                head.bonus,
+                head.whole,
+                *(score.gradient for score in head.scores),
+            ):
                 gradient.recount(sign, discarded)
         for call in recording.values:
             call.gradient.recount(-1 if call.layer in upward else 1, discarded)

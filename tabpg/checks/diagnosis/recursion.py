@@ -184,6 +184,8 @@ class _Problem:
         jacobian, _, scales = self._linearised(theta)
         errors = np.full(theta.shape, np.inf)
         errors[self.active] = self._errors(theta, jacobian.T @ jacobian, misfit * self.size)
+        # A kind with no more steps than coefficients would fit any numbers at all.
+        errors[self.members @ self.seen <= self.active.sum(axis=1)] = np.inf
         errors = np.where(self.inputs != 0, errors[self.kinds].T, np.inf)
         return Fit(self._table(theta), errors, unit * float(np.median(scales[self.seen])))
 
