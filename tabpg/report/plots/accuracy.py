@@ -124,7 +124,7 @@ def error(
     affordable = min(max(min(row.n for row in rows) // 14, 4), REPEATS)
     repeats = affordable if repeats is None else whole(repeats, "repeats")
     relative = has_yardstick(rows)
-    errors = []
+    errors, headroom = [], 0.8  # Lines fall away from the key, and markers alone may not.
     for row, pen in zip(rows, pens(ax, [row.name for row in rows], colours), strict=True):
         counts = _default_sizes(row.n // repeats) if sizes is None else _given_sizes(sizes)
         unit = norm(row.target) / 100 if relative else 1.0
@@ -139,7 +139,10 @@ def error(
         smooth = np.geomspace(counts[0], counts[-1], 100)
         # The line's own marker shows only in a key.
         look: style.Look = {"markersize": 4.5, "markevery": [], "label": _line_name(row)}
-        ax.plot(each * smooth, _predicted_error(row, smooth) / unit, **pen.marked_line, **look)
+        line = _predicted_error(row, smooth) / unit
+        if not np.isfinite(line).any():
+            look["linestyle"], headroom = "none", 1.0
+        ax.plot(each * smooth, line, **(pen.marked_line | look))
     ax.set_xscale("log")
     if any(sampled.any() for sampled in errors):
         ax.set_yscale("log", nonpositive="mask")
@@ -148,7 +151,7 @@ def error(
         if high < 1.01 * low:
             ax.set_ylim(low / 3, high * 3)
     if relative:
-        ax.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{share:,g}%"))
+        ax.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{share:,.9g}%"))
         ax.yaxis.set_minor_formatter(_MinorPercent())
     exact = "exact" if all(row.exact_variance is not None for row in rows) else "predicted"
     share = f" / |{target_word(row.target_name for row in rows)}|" if relative else ""
@@ -159,7 +162,7 @@ def error(
         f"root mean squared error{share}",
         rows[0].sample.problem.mdp,
     )
-    style.legend(ax, headroom=0.8)  # The lines fall away from the key.
+    style.legend(ax, headroom=headroom)
 
 
 def _line_name(row: Assessment) -> str:

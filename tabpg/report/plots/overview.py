@@ -16,6 +16,7 @@ from tabpg.report.wording import readable, target_word
 from tabpg.studies.assessment import Assessment
 
 REPEATS = 100
+_REMARK_INCHES, _NARROW_INCHES = 0.65, 1.2
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -43,8 +44,8 @@ def overview(
     # A title of the user's stands over the left panel, and leaves the right its own.
     right.short_title = left.short_title
     right.title = "" if left.title == "" else None
-    cost(beside, rows)
     beside.tick_params(labelleft=False)
+    cost(beside, rows)
     beside.set_ylabel("")
     style.heading(beside, _cost_title(rows), "(less is better)")
 
@@ -107,8 +108,12 @@ def cost(ax: Axes, rows: Rows, colours: Colours = None) -> None:
     shown = [value for value in values if 0 < value < math.inf] or [1.0, 100.0]
     low, high = math.log10(min(shown)), math.log10(max(shown))
     left = 10.0 ** math.floor(low - 0.3)
-    ax.set(xscale="log", xlim=(left, 10 ** (high + 0.45 * (high - math.log10(left)) + 0.4)))
-    names, zoom = [row.name for row in rows], style.zoom()
+    names, zoom, decades = [row.name for row in rows], style.zoom(), high - math.log10(left)
+    style.name_rows(ax, names, 0.42)
+    inches = style.inches_across(ax) / zoom
+    for_remarks = _REMARK_INCHES / max(inches, 1.25 * _REMARK_INCHES)
+    spare = max(0.45 * decades + 0.4, decades * for_remarks / (1 - for_remarks))
+    ax.set(xscale="log", xlim=(left, 10 ** (high + spare)))
     for index, pen in enumerate(pens(ax, names, colours)):
         row, value = rows[index], values[index]
         drawn = 0 < value < math.inf
@@ -121,15 +126,17 @@ def cost(ax: Axes, rows: Rows, colours: Colours = None) -> None:
             text = "unknown" if math.isnan(value) else readable(value)
         place = (value if drawn else left, index)
         if flaw := _caveat(row):
+            flaw = flaw.replace("infinite", "∞") if inches < _NARROW_INCHES else flaw
             style.remark(
                 ax, flaw, place, xytext=(7, -6 * zoom), color=style.MUTED, fontsize=8 * zoom
             )
         style.remark(ax, text, place, xytext=(7, 4 * zoom if flaw else 0))
-    style.name_rows(ax, names, 0.42)
     ax.set_ylim(top=-1.0)
     ax.minorticks_off()
     x = "environment steps" if relative else "total variance of one estimate"
     style.label(ax, _cost_title(rows), x, "estimator", rows[0].sample.problem.mdp, grid="x")
+    if inches < _NARROW_INCHES:
+        ax.locator_params(axis="x", numticks=2)
 
 
 def _shade_wrong_way(ax: Axes) -> None:

@@ -86,8 +86,8 @@ def _reach_of_batches(ax: Axes, size: float, least: float, most: float) -> None:
         key = "10% error with n estimates" if power == powers[0] else ""
         ax.plot(edge * np.sin(angles) ** 2, 10 * np.cos(angles), color="#aaaaaa", lw=0.8, label=key)
         text = f"n = {10**power:,}" if power < 5 else f"n = 1e{power}"
-        look: style.Look = {"rotation": 90, "ha": "right", "va": "bottom", "color": style.MUTED}
-        style.remark(ax, text, (0.95 * edge, 1.0), xytext=(-2, 0), **look)
+        look: style.Look = {"rotation": 90, "ha": "left", "va": "bottom", "color": style.MUTED}
+        style.remark(ax, text, (edge, 1.0), xytext=(2, 0), **look)
 
 
 def sources(ax: Axes, rows: Rows) -> None:
