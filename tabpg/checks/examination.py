@@ -132,6 +132,8 @@ class Examination:
             self.weighable = scores.read_scores(survey)
         if self.weighable:
             self.reading = weights.read_weights(survey)
+            if self.reading is None and survey.repeatable:
+                self.weighable = ratios.read_first_ratio(survey)
         if level == "gradient" and survey.repeatable:
             self.reading = weights.read_gradients(survey, self.reading)
         self.episodes = sum(len(trial.calls.lengths) for trial in survey.trials)

@@ -116,6 +116,34 @@ def test_a_clamp_on_the_ratio(low, high, is_seen):
     assert tabpg.check_loss(loss, plain, layout="episode").ok != is_seen
 
 
+@pytest.mark.parametrize(
+    ("constant", "centre", "cause"),
+    [
+        (-1, 1, "wrong-old-log-probability"),
+        (np.log(2 * np.pi), 1, "wrong-old-log-probability"),
+        (0, 0, "wrong-clip-range"),
+    ],
+)
+def test_a_first_ratio_outside_the_clip(constant, centre, cause):
+    def loss(logits, b):
+        ratio = np.exp(logp(logits, b) + constant - b.old_logp)
+        clipped = ratio.clip(centre - 0.2, centre + 0.2)
+        return -np.minimum(ratio * b.advantages, clipped * b.advantages).sum()
+
+    assert tabpg.check_loss(loss, "ppo", layout="episode").causes == (cause,)
+
+
+@pytest.mark.peers
+def test_whitening_that_takes_in_the_padding():
+    def loss(logits, b):
+        scored = logits.log_softmax(-1).gather(-1, b.actions[..., None])[..., 0]
+        ratio, whitened = (scored - b.old_logp).exp(), b.advantages - b.advantages.mean()
+        whitened = whitened / b.advantages.std()
+        return -((ratio * whitened).minimum(ratio.clamp(0.8, 1.2) * whitened) * b.mask).sum()
+
+    assert tabpg.check_loss(loss, "ppo", backend="torch").causes == ("depends-on-padding",)
+
+
 @pytest.mark.parametrize(("least", "is_seen"), [(-2, True), (-5, False)])
 def test_a_clamp_on_the_deviation(least, is_seen):
     def loss(outputs, b):

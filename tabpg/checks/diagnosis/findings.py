@@ -74,6 +74,7 @@ FAULTS = {
     "clipped-action-scored": "Score the Gaussian draw, not the action that the environment got.",
     "tanh-correction-mismatch": "Use the same tanh correction in the old and the new "
     "log-probability.",
+    "wrong-old-log-probability": "Compute the old and new log-probabilities alike, constants too.",
     "mean-over-action-dimensions": "Sum the log-probabilities over the action's dimensions.",
     "advantage-not-detached": "Detach the advantage.",
     "target-not-detached": "Detach the critic's target.",

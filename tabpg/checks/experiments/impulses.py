@@ -89,6 +89,10 @@ def explain(
     if not ordered:
         return None
     (trial, wanted, got, _), episode = ordered[0]
+    repadded = actual(replace(trial, junk=trial.junk + _SIZES[0], given=trial.advantages), None)
+    if survey.options.level == "loss" and not agree(repadded, got, survey.tolerance):
+        text = "Its weights change with the numbers in the padding. Take means over the mask alone."
+        return Finding("depends-on-padding", text)
     step = int((abs(wanted - got) * (trial.calls.episode == episode)).argmax())
     text = (
         f"{_Episode(trial, episode, 0, symbol).title}: {symbol}{trial.calls.t[step]} is "

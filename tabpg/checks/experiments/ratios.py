@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from tabpg.arrays import Floats
+from tabpg.arrays import Flags, Floats
 from tabpg.checks.diagnosis.advantages import Reading
 from tabpg.checks.diagnosis.findings import GENERAL, Finding
 from tabpg.checks.diagnosis.numbers import agree, figure
@@ -23,6 +23,7 @@ from tabpg.checks.probes.trial import Trial
 # None lies on the edge of a usual clip, and the last few lie beyond any usual dual clip.
 RATIOS = [0.3, 0.5, 0.573, 0.684, 0.773, 0.834, 0.923, 0.974, 1.026, 1.077, 1.166, 1.227, 1.316]
 RATIOS += [1.427, 1.55, 2.2, 3.5, 6.0, 12.0]
+_SHIFTS = (-0.5, 0.5, -1, 1, -2, 2, -4, 4)
 
 
 def stale_trials(survey: Survey, sign: float = 1.0) -> list[tuple[Trial, Trial]]:
@@ -54,6 +55,33 @@ def stale_trials(survey: Survey, sign: float = 1.0) -> list[tuple[Trial, Trial]]
             stale = min(both, key=lambda each: abs(survey.unrewarded(each)).sum())
         pairs.append((trial, stale))
     return pairs
+
+
+def read_first_ratio(survey: Survey) -> bool:
+    """Whether the on-policy ratio lies inside the loss's clip, if it has one."""
+    trial = survey.trials[0]
+    if survey.options.level != "loss" or "old_logp" not in survey.user.read:
+        return True
+
+    def silenced(shift: float) -> Flags:
+        weights = survey.weights(replace(trial, log_ratios=trial.log_ratios + shift))
+        return np.asarray((weights == 0) & (trial.advantages != 0) & trial.calls.mask)
+
+    if (silent := silenced(0)).mean() < 0.1:
+        return True
+    if not (shift := next((s for s in _SHIFTS if silenced(s)[silent].mean() < 0.1), None)):
+        return True
+    text = (
+        f"Before any update a clip silences {silent.mean():.0%} of the steps, which count again "
+        f"once old_logp is {'lowered' if shift > 0 else 'raised'} by {abs(shift):g}."
+    )
+    if silenced(shift + 4 * np.sign(shift)).any():  # The clip has two edges, and lies off 1.
+        text += " Either its ratio is not 1 there, or the clip's range leaves out 1."
+        survey.fault("wrong-old-log-probability", text)
+    else:
+        survey.fault("wrong-clip-range", f"{text} The clip's range must have 1 inside it.")
+    survey.show(trial, trial.advantages, survey.weights(trial))
+    return False
 
 
 def read_ratios(survey: Survey, reading: Reading | None) -> tuple[RatioRule | None, list[Finding]]:
