@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from tabpg.arrays import Flags, Floats
+from tabpg.arrays import Floats
 from tabpg.checks.diagnosis.advantages import Reading
 from tabpg.checks.diagnosis.findings import GENERAL, Finding
 from tabpg.checks.diagnosis.numbers import agree, figure
@@ -23,7 +23,6 @@ from tabpg.checks.probes.trial import Trial
 # None lies on the edge of a usual clip, and the last few lie beyond any usual dual clip.
 RATIOS = [0.3, 0.5, 0.573, 0.684, 0.773, 0.834, 0.923, 0.974, 1.026, 1.077, 1.166, 1.227, 1.316]
 RATIOS += [1.427, 1.55, 2.2, 3.5, 6.0, 12.0]
-_SHIFTS = (-0.5, 0.5, -1, 1, -2, 2, -4, 4)
 
 
 def stale_trials(survey: Survey, sign: float = 1.0) -> list[tuple[Trial, Trial]]:
@@ -59,28 +58,28 @@ def stale_trials(survey: Survey, sign: float = 1.0) -> list[tuple[Trial, Trial]]
 
 def read_first_ratio(survey: Survey) -> bool:
     """Whether the on-policy ratio lies inside the loss's clip, if it has one."""
-    trial = survey.trials[0]
+    first, rng = survey.trials[0], np.random.default_rng(5)
     if survey.options.level != "loss" or "old_logp" not in survey.user.read:
         return True
-
-    def silenced(shift: float) -> Flags:
-        weights = survey.weights(replace(trial, log_ratios=trial.log_ratios + shift))
-        return np.asarray((weights == 0) & (trial.advantages != 0) & trial.calls.mask)
-
-    if (silent := silenced(0)).mean() < 0.1:
+    counted = survey.rollout.mask & (survey.advantages != 0)
+    silent = survey.all_weights()[counted] == 0
+    if silent.mean() < 0.1:
         return True
-    if not (shift := next((s for s in _SHIFTS if silenced(s)[silent].mean() < 0.1), None)):
+    spread = [replace(t, log_ratios=rng.uniform(-4, 4, len(t.rewards))) for t in survey.trials]
+    logs, live = np.concatenate([t.log_ratios for t in spread]), survey.all_weights(spread) != 0
+    gains, losses = (counted & (sign * survey.advantages > 0) for sign in (1, -1))
+    low, high = logs[losses & live].min(initial=np.inf), logs[gains & live].max(initial=-np.inf)
+    is_clip = live[gains & (logs < high)].all() and live[losses & (logs > low)].all()
+    if not is_clip or not np.isfinite(low - high) or low < 0 < high:
         return True
-    text = (
-        f"Before any update a clip silences {silent.mean():.0%} of the steps, which count again "
-        f"once old_logp is {'lowered' if shift > 0 else 'raised'} by {abs(shift):g}."
-    )
-    if silenced(shift + 4 * np.sign(shift)).any():  # The clip has two edges, and lies off 1.
-        text += " Either its ratio is not 1 there, or the clip's range leaves out 1."
+    text = f"Before any update its clip silences {silent.mean():.0%} of the steps."
+    if 0.15 < high - low < 1:  # The range has a usual width, and lies elsewhere.
+        ratio = float(f"{np.exp(-(low + high) / 2):.1g}")
+        text += f" It acts as if its ratio were about {figure(ratio)} there, and that should be 1."
         survey.fault("wrong-old-log-probability", text)
     else:
-        survey.fault("wrong-clip-range", f"{text} The clip's range must have 1 inside it.")
-    survey.show(trial, trial.advantages, survey.weights(trial))
+        survey.fault("wrong-clip-range", f"{text} The ratio must be 1 there, inside the range.")
+    survey.show(first, first.advantages, survey.weights(first))
     return False
 
 

@@ -16,7 +16,7 @@ from tabpg.report.wording import readable, target_word
 from tabpg.studies.assessment import Assessment
 
 REPEATS = 100
-_REMARK_INCHES, _NARROW_INCHES = 0.65, 1.2
+_REMARK_INCHES, _NARROW_INCHES = 0.72, 1.2
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
