@@ -105,9 +105,9 @@ class SeenHead:
 
     `rows` numbers the inputs that it came from, and heads of one forward pass share `call`.
     `version` counts the moves of the policy. `slopes` is the gradient at the log-probabilities, or
-    at a Gaussian's log σ, and `bonus` is that at the entropy. `whole` is the gradient at the
-    logits by every route, if a layer gives them. If `maybe_doubled`, what was taken for σ² may be
-    2σ².
+    at a Gaussian's log σ, and `bonus` is that at the entropy. `whole` is the gradient by every
+    route at the logits, a Gaussian's mean or a Beta's concentrations, if a layer gives them. If
+    `maybe_doubled`, what was taken for σ² may be 2σ².
     """
 
     family: Family
@@ -119,6 +119,7 @@ class SeenHead:
     recurrent: bool
     by_hand: bool = False
     maybe_doubled: bool = False
+    second_softmax: bool = False
     draws: Floats | None = None
     scores: list[Score] = field(default_factory=list)
     slopes: Gradient = field(default_factory=Gradient)

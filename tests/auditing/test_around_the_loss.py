@@ -146,6 +146,31 @@ def test_a_cross_entropy_that_is_reduced_too_soon(audit_source):
     assert audit_source(edited((LOGP, reduced))).causes == ("outer-product-broadcast",)
 
 
+@pytest.mark.parametrize("twice", [False, True])
+def test_logits_that_are_edited_in_place_or_are_probabilities(twice, audit_source):
+    edit = ".softmax(-1)" if twice else ".div_(0.7)"
+    one_by_one = f"logits = torch.stack([policy(state){edit} for state in states])"
+    changes = [
+        ("policy(states[-1])", f"policy(states[-1]){edit}"),
+        ("logits = policy(torch.stack(states))", f"logits = policy(torch.stack(states)){edit}"),
+    ]
+    verdict = audit_source(edited(*changes))
+    assert verdict.ok and ("earlier softmax" in " ".join(verdict.notes)) == twice
+    changes[1] = changes[1][0], one_by_one
+    assert audit_source(edited(*changes)).ok
+
+
+def test_logits_that_no_layer_gives_are_not_blamed(audit_source):
+    changes = [
+        ("first = 0", "first, critic, keys = 0, nn.Linear(4, 1), torch.randn(8, 2)"),
+        ("# before", "optimiser.add_param_group({'params': critic.parameters()})"),
+        ("policy(states[-1])", "policy[:2](states[-1]) @ keys"),
+        ("policy(torch.stack(states))", "policy[:2](torch.stack(states)) @ keys"),
+        ("(-(logp", "(critic(torch.stack(states)).square().sum() - (logp"),
+    ]
+    assert audit_source(edited(*changes)).status == "inconclusive"
+
+
 def test_a_forced_action_needs_no_draw(audit_source):
     changes = [
         (

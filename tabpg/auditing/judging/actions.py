@@ -39,6 +39,7 @@ def judge_rows(evidence: Evidence, report: Report) -> ScoredRows:
         )
     if (live & (rows.observation == UNKNOWN)).sum() > 0.02 * live.sum():
         raise Unseen(_UNMATCHED)
+    _judge_padding(evidence, rows, report)
     for number, event in enumerate(events):
         if event.overrun and "step-after-end" not in report.faults:
             is_over = events[evidence.matching.previous[number]].terminated
@@ -66,6 +67,17 @@ def judge_rows(evidence: Evidence, report: Report) -> ScoredRows:
         )
         raise Unseen("Nothing else could be measured.")
     return rows[is_step]
+
+
+def _judge_padding(evidence: Evidence, rows: ScoredRows, report: Report) -> None:
+    outside = rows.input[(rows.observation == UNKNOWN) & ~rows.live & rows.has_gradient]
+    padding = sum(not evidence.matching.sketches[row].any() for row in outside)
+    if padding > 0.02 * len(rows.input):
+        report.fault(
+            "padding-in-loss",
+            f"{padding:,} of {len(rows.input):,} rows are padding and get a gradient, though not "
+            "from the policy term. Look at the entropy's mean.",
+        )
 
 
 def _without_nan(evidence: Evidence, rows: ScoredRows, report: Report) -> ScoredRows:

@@ -1,6 +1,7 @@
 """Measuring the entropy bonus, and whatever else the loss does to the policy."""
 
 import numpy as np
+from scipy.special import digamma, polygamma
 
 from tabpg.arrays import Floats
 from tabpg.auditing.judging.evidence import Evidence
@@ -27,7 +28,13 @@ def judge_entropy(
     If the weights carry `fading`ᵗ, the bonus may too.
     """
     rows = evidence.scored[np.isfinite(evidence.scored.weight)]
-    counted = rows.live | rows.bonus.any(axis=1) | rows.slopes.any(axis=(1, 2))
+    if "raw outputs in loss" in evidence.recording.signs:
+        report.doubts.append(
+            "Its loss takes the policy's outputs from a forward pass that makes no distribution of "
+            "them. Take any entropy bonus from the pass that gives log π."
+        )
+        return
+    counted = rows.has_gradient
     if step_units is None:
         units = ratio_or_zero(counted, total(rows.passes, counted))
     else:
@@ -47,7 +54,16 @@ def _read_bonus(evidence: Evidence, rows: ScoredRows, units: Floats) -> Report:
     report, live, bonuses = Report(), rows.live, rows.bonus.mean(axis=1)
     if_even = Blocks(rows.passes[live]).slopes(bonuses[live], units[live]) * units[live]
     coefficient = float(np.median(bonuses[live] / units[live]))
-    if evidence.family == Family.CATEGORICAL and rows.slopes.any():
+    is_whole = live & np.isfinite(rows.whole).all(axis=(1, 2))
+    # An estimate of the entropy from a draw has a gradient of its own at every parameter.
+    is_sampled = "reparameterised" in evidence.recording.signs
+    is_plain = is_whole & evidence.is_fresh(rows) & (not is_sampled)
+    if evidence.family == Family.NORMAL and is_plain.any():
+        _judge_means(rows[is_plain], report)
+    if evidence.family == Family.BETA and is_plain.any():
+        coefficient = _from_concentrations(rows[is_plain], units[is_plain], report)
+    elif evidence.family == Family.CATEGORICAL and (rows.slopes.any() or is_whole.any()):
+        live = live & (is_whole | rows.slopes.any())
         from_logits = _from_logits(evidence, rows[live], units[live], report)
         coefficient = coefficient or from_logits
     elif evidence.family == Family.NORMAL and not coefficient:
@@ -74,7 +90,7 @@ def _by_update(rows: ScoredRows, steps: JudgedSteps, step_units: Floats) -> Floa
 
 def _from_logits(evidence: Evidence, rows: ScoredRows, units: Floats, report: Report) -> float:
     """What is left of the gradient at the logits, after the score's part, is the regularisers'."""
-    shape, cells = (-1, evidence.width), rows.parameters[0].size
+    shape = -1, evidence.width
     logs, slopes = rows.parameters.reshape(shape), rows.slopes.reshape(shape)
     slopes = slopes - np.exp(logs) * slopes.sum(axis=1, keepdims=True)
     whole = rows.whole.reshape(shape)
@@ -82,10 +98,39 @@ def _from_logits(evidence: Evidence, rows: ScoredRows, units: Floats, report: Re
     head = formulas.categorical(logs, rows.actions.astype(int).ravel())
     left = (slopes - rows.weights.reshape(-1, 1) * head.score).ravel()
     towards_old = np.nan_to_num(np.exp(evidence.acted[rows.observation]) - np.exp(rows.parameters))
-    terms = np.array([head.entropy.ravel(), towards_old.ravel()]) * np.repeat(units, cells)
+    terms = np.array([head.entropy.ravel(), towards_old.ravel()])
+    return _split(rows, left, terms, units, np.linalg.norm(slopes), report)
+
+
+def _from_concentrations(rows: ScoredRows, units: Floats, report: Report) -> float:
+    both, sums = rows.parameters, rows.parameters.sum(axis=2, keepdims=True)
+    logs = np.stack([np.log(rows.actions), np.log1p(-rows.actions)], axis=2)
+    left = rows.whole - rows.weights[..., None] * (logs - digamma(both) + digamma(sums))
+    entropy = (sums - 2) * polygamma(1, sums) - (both - 1) * polygamma(1, both)
+    terms = np.array([entropy.ravel(), np.zeros(entropy.size)])
+    return _split(rows, left.ravel(), terms, units, np.linalg.norm(rows.whole), report)
+
+
+def _judge_means(rows: ScoredRows, report: Report) -> None:
+    """Neither a Gaussian's entropy nor, at a ratio of 1, a KL penalty moves its mean."""
+    (mean, std), whole = np.moveaxis(rows.parameters, 2, 0), rows.whole[..., 0]
+    left = whole - rows.weights * (rows.actions - mean) / std**2
+    if (share := np.linalg.norm(left) / np.linalg.norm(whole)) > 1e-3:
+        report.doubts.append(
+            f"Its loss has a term in the Gaussian's mean beside log π, which makes "
+            f"{share * 100:.2g}% of the gradient there. Switch it off to have the rest judged."
+        )
+
+
+def _split(
+    rows: ScoredRows, left: Floats, terms: Floats, units: Floats, size: np.floating, report: Report
+) -> float:
+    """The coefficient of the first of `terms`, the gradients of the entropy and a KL penalty."""
+    cells = rows.parameters[0].size
+    terms = terms * np.repeat(units, cells)
     entropy, kl = np.linalg.lstsq(terms.T, left, rcond=1e-4)[0]
     # Either coefficient may be on a schedule.
-    blocks, size = Blocks(np.repeat(rows.passes, cells)), np.linalg.norm(slopes)
+    blocks = Blocks(np.repeat(rows.passes, cells))
     rest = blocks.without(blocks.without(left, terms[0]), blocks.without(terms[1], terms[0]))
     # A bonus is a small part of the gradient, so an error in it is judged beside the bonus.
     share, of_bonus = np.linalg.norm(rest) / size, np.linalg.norm(rest) / np.linalg.norm(left)

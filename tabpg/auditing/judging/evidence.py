@@ -8,7 +8,8 @@ from tabpg.auditing.judging.matching import UNKNOWN, Matching
 from tabpg.auditing.judging.scoring import (
     ScoredRows,
     by_call,
-    merge_entropy_passes,
+    gradient_moment,
+    merge_passes,
     padded,
     tabulate,
     weigh_softmaxes,
@@ -41,15 +42,16 @@ class Evidence:
                 if len(event.action) == self.dimensions:
                     self.taken[before] = event.action
         self._read_acting([head for head in recording.heads if head.family == self.family])
-        rows = tabulate(
-            [h for h in trained if h.family == self.family], self.dimensions, self.width
-        )
-        self.scored = rows = rows[rows.rollout >= recording.first]
+        heads = [h for h in recording.heads if h.family == self.family and gradient_moment(h)]
+        rows = tabulate(heads, self.dimensions, self.width)
+        rows = rows[rows.rollout >= recording.first]
         if self.family != Family.CATEGORICAL:
-            matching.name_by_actions(rows.input, rows.actions, self.draws)
+            scored = rows[~rows.is_unscored]
+            matching.name_by_actions(scored.input, scored.actions, self.draws)
         rows.observation = matching.observation[rows.input]
+        rows = merge_passes(rows)
+        self.scored = rows = rows if self.family == Family.CATEGORICAL else rows[~rows.is_unscored]
         if self.family == Family.CATEGORICAL:
-            self.scored = rows = merge_entropy_passes(rows)
             weigh_softmaxes(rows, self.taken[rows.observation])
         elif self.family == Family.NORMAL:
             self._complete_gaussian(trained[0].maybe_doubled)

@@ -56,6 +56,11 @@ def _judge(recording: Recording, report: Report) -> Measured | None:
     rows = judge_rows(evidence, report)
     judge_actions(evidence, rows, report)
     _note_unused(evidence, rows, report)
+    if any(head.second_softmax and head.scores for head in trained):
+        report.notes.append(
+            "Its logits are the probabilities of an earlier softmax, so no action can become more "
+            "than e times as likely as another. Unless that is meant, drop the first softmax."
+        )
     if not report.faults & _MISPLACED:
         judge_policy(evidence, rows, report)
         judge_reuse(rows, report)
@@ -150,7 +155,8 @@ def _explain_no_gradient(recording: Recording, report: Report) -> None:
         text = "A softmax runs across the steps, and should run along the axis of the actions."
         report.fault("log-softmax-missing", text)
         return
-    if is_actor_critic and is_discrete and recording.rollout < len(recording.events) / 4:
+    is_read = "unread distribution" not in signs and recording.rollout < len(recording.events) / 4
+    if is_actor_critic and is_discrete and is_read:
         report.fault(
             "log-softmax-missing",
             "The loss uses the policy's outputs, and they are no log-probabilities: they "

@@ -1,12 +1,13 @@
 """The table of what the loss scored, and with what weight."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
 from tabpg.arrays import Flags, Floats, Integers
+from tabpg.auditing.judging.matching import UNKNOWN
 from tabpg.auditing.recording import IMPOSSIBLE, Family, Moment, Ratios, SeenHead
 from tabpg.auditing.report import Unseen
 from tabpg.checks.diagnosis.numbers import Blocks
@@ -28,6 +29,7 @@ class ScoredRows:
 
     input: Integers
     observation: Integers
+    time: Integers
     backward: Integers
     update: Integers
     rollout: Integers
@@ -55,6 +57,17 @@ class ScoredRows:
         return np.asarray(self.weights.any(axis=1))
 
     @property
+    def has_gradient(self) -> Flags:
+        """From any term of the loss."""
+        gradients = np.abs(self.slopes) + np.abs(np.nan_to_num(self.whole))
+        return np.asarray(self.live | self.bonus.any(axis=1) | gradients.any(axis=(1, 2)))
+
+    @property
+    def is_unscored(self) -> Flags:
+        """The rows that got their gradient by no call of `log_prob`."""
+        return np.asarray(np.isnan(self.actions[:, 0]) & np.isnan(self.weights[:, 0]))
+
+    @property
     def passes(self) -> Integers:
         """The backward passes, numbered from 0."""
         return np.unique(self.backward, return_inverse=True)[1]
@@ -66,6 +79,13 @@ def scoring_moment(head: SeenHead) -> Moment | None:
     if head.family == Family.CATEGORICAL:
         gradients.append(head.slopes)
     return next((gradient.moment for gradient in gradients if gradient.moment), None)
+
+
+def gradient_moment(head: SeenHead) -> Moment | None:
+    """The same for any gradient. A continuous head may get one without being scored."""
+    is_continuous = head.family != Family.CATEGORICAL
+    other = head.bonus.moment or head.whole.moment or head.slopes.moment
+    return scoring_moment(head) or (other if is_continuous else None)
 
 
 def by_call(heads: list[SeenHead]) -> list[list[SeenHead]]:
@@ -118,11 +138,12 @@ def _head(head: SeenHead, width: int) -> ScoredRows:
     slopes = -head.slopes.array if head.slopes.moment else np.zeros(shape)
     whole = -head.whole.array if head.whole.moment else np.full(head.parameters.shape, np.nan)
     ratios = head.ratios if head.ratios and np.size(head.ratios.values) == n else Ratios(np.nan)
-    moment = scoring_moment(head)
+    moment = gradient_moment(head)
     assert moment is not None
     return ScoredRows(
         input=head.rows,
         observation=head.rows,
+        time=np.full(n, head.time),
         backward=np.full(n, moment.backward),
         update=np.full(n, moment.update),
         rollout=np.full(n, moment.rollout),
@@ -140,16 +161,21 @@ def _head(head: SeenHead, width: int) -> ScoredRows:
     )
 
 
-def merge_entropy_passes(rows: ScoredRows) -> ScoredRows:
-    """A forward pass that is made only for `entropy()` joins the one that scores the same steps."""
-    is_extra = np.isnan(rows.actions[:, 0]) & rows.bonus.any(axis=1)
-    pairs = list(zip(rows.backward.tolist(), rows.observation.tolist(), strict=True))
-    scored = {pairs[row]: row for row in np.flatnonzero(~is_extra)}
-    is_extra &= np.array([pair in scored for pair in pairs], bool)
-    for row in np.flatnonzero(is_extra):
-        for gradients in (rows.bonus, rows.slopes, rows.whole):
-            gradients[scored[pairs[row]]] += gradients[row]
-    return rows[~is_extra]
+def merge_passes(rows: ScoredRows) -> ScoredRows:
+    """A second forward pass over the same steps, as for the entropy, joins the one that scores."""
+    unscored, repeats = rows.is_unscored, Counter[tuple[int, ...]]()
+    keys = np.column_stack([rows.time, rows.backward, rows.version, rows.observation]).tolist()
+    firsts: dict[tuple[int, ...], int] = {}
+    kept = np.ones(len(keys), bool)
+    for row in np.argsort(unscored, kind="stable").tolist():
+        key = tuple(keys[row])
+        repeats[key] += 1  # A minibatch may have drawn a step twice.
+        first = firsts.setdefault((*key[1:], repeats[key]), row)
+        if first != row and unscored[row] and rows.observation[row] != UNKNOWN:
+            kept[row] = False
+            for gradients in (rows.bonus, rows.slopes, rows.whole):
+                gradients[first] += gradients[row]
+    return rows[kept]
 
 
 def weigh_softmaxes(rows: ScoredRows, taken: Floats) -> None:
@@ -158,7 +184,7 @@ def weigh_softmaxes(rows: ScoredRows, taken: Floats) -> None:
     The weight is the gradient at the action's log-probability, less the entropy's part. The
     gradients at the other actions measure that part.
     """
-    where = np.flatnonzero(np.isnan(rows.actions[:, 0]))
+    where = np.flatnonzero(rows.is_unscored)
     if not len(where):
         return
     largest = abs(rows.slopes[where]).argmax(axis=2)

@@ -136,7 +136,10 @@ def judge_weights(evidence: Evidence, rows: ScoredRows, measured: Measured, repo
             f"should have γᵗ or none. Its discount γ is {figure(measured.gamma)}.",
         )
     if measured.rescaled:
-        report.notes.append("It scales or shifts the rewards itself, which is taken as intended.")
+        report.notes.append(
+            "It scales or shifts the rewards itself, or its critic's output, which is taken as "
+            "intended. Coefficients are in the units of the critic's last layer."
+        )
     elif scope == "none" and measured.subtracts_values and not measured.standardised:
         _judge_offset(measured, report)
     if not measured.reading.form.bootstraps and not measured.faults:

@@ -1,6 +1,7 @@
 """Hooks on torch.distributions, which give the policy and each step's weight in the loss."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,8 +14,8 @@ from tabpg.arrays import Floats, Integers
 from tabpg.auditing.patches import Function, Patches
 from tabpg.auditing.recording import IMPOSSIBLE, Family, Gradient, Score, SeenHead
 from tabpg.auditing.tensors import Node, ancestors, numbers
-from tabpg.auditing.watching.layers import LayerCall, Layers, nearest_layers, source_of
-from tabpg.checks.formulas.rollout import ratio_or_zero
+from tabpg.auditing.watching import last_layer
+from tabpg.auditing.watching.layers import Layers, nearest_layers, source_of
 
 _FAMILIES = {
     distributions.Categorical: Family.CATEGORICAL,
@@ -41,8 +42,8 @@ class Heads:
             patches.wrap(kind, "__init__", partial(self._built, kind))
             patches.wrap(kind, "log_prob", self._log_prob)
             patches.wrap(kind, "entropy", self._entropy)
-            for name in ("sample", "rsample"):
-                patches.wrap(kind, name, self._sample)
+            patches.wrap(kind, "sample", self._sample)
+            patches.wrap(kind, "rsample", self._rsample)
 
     def add(
         self, family: Family, tensors: list[torch.Tensor], parameters: Floats
@@ -72,14 +73,14 @@ class Heads:
             source.recurrent,
         )
         recording.heads.append(head)
+        for call in found:
+            call.has_head = True
         if found:
             spread = float(np.median(parameters[..., 1])) if family == Family.NORMAL else 1.0
             self.policy |= dict.fromkeys([call.layer for call in calls], spread)
             recording.policy_layers.update(id(call.layer) for call in calls)
-        if family == Family.NORMAL and tensors[0].requires_grad:
-            self._watch_deviation(head, tensors[1])
-        elif family == Family.CATEGORICAL:
-            self._watch_logits(head, tensors[0])
+        if tensors[0].requires_grad:
+            self._watch_last_layer(head, tensors)
         return head
 
     def note_scored(self, head: SeenHead) -> None:
@@ -126,6 +127,9 @@ class Heads:
         for node in sorted(nodes, key=lambda node: node._sequence_nr()):
             sides = [reaches.get(parent, set()) for parent, _ in node.next_functions]
             reaches[node] = self._role(node) if is_marked(node) else set().union(*sides)
+            call = node.metadata.get("layer")
+            if call and call.layer in self.policy and not call.has_head:
+                self.recording.signs.add("raw outputs in loss")
             if len(sides) != 2 or is_marked(node):
                 continue
             if node.name().startswith(("Mul", "Dot")) and {"critic"} in sides:
@@ -140,46 +144,19 @@ class Heads:
             return {"policy"}
         return {"critic"} if getattr(layer, "out_features", 0) == 1 else {"another layer"}
 
-    def _watch_logits(self, head: SeenHead, tensor: torch.Tensor) -> None:
-        """A term that is made from the raw logits shows only at the layer that gives them."""
-        shape, calls = head.parameters.shape, nearest_layers(tensor.grad_fn)
-        if len(calls) != 1:
-            return
-        ((node, call),) = calls.items()
-        has_its_rows = np.array_equal(call.source.rows.ravel(), head.rows)
-        if not has_its_rows or call.result.numel() != head.parameters.size:
-            return
-        if factor := _inverse_temperature(numbers(call.result).reshape(shape), head):
-            self._record_at(node, call, head.whole, lambda g: g.reshape(shape) / factor)
-
-    def _record_at(
-        self, node: Node, call: LayerCall, into: Gradient, convert: Callable[..., Floats]
-    ) -> None:
-        def hook(gradients: tuple[torch.Tensor | None, ...]) -> None:
-            if (gradient := gradients[call.output]) is not None and (moment := self.layers.now()):
-                with np.errstate(all="ignore"):
-                    into.add(convert(numbers(gradient)), moment)
-
-        node.register_prehook(hook)
-
-    def _watch_deviation(self, head: SeenHead, deviation: torch.Tensor) -> None:
-        """The whole gradient at log σ is that at the layer that gives σ, over σ's own slope."""
-        calls = nearest_layers(deviation.grad_fn)
-        if deviation.requires_grad:
-            self.recording.signs.add("deviation has gradient")
-        if len(calls) != 1:
-            return
-        ((node, call),) = calls.items()
-        edge = torch.autograd.graph.GradientEdge(node, call.output)
-        (slope,) = torch.autograd.grad(deviation.log().sum(), edge, retain_graph=True)
-        slopes, shape = numbers(slope).reshape(-1, slope.shape[-1]), head.parameters.shape[:2]
-        columns = slopes.any(axis=0)
-        if slopes[:, columns].shape != shape or (call.source.rows.ravel() != head.rows).any():
-            return
-        # The quotient is unknown where σ is clamped.
-        self._record_at(
-            node, call, head.slopes, lambda g: (g.reshape(slopes.shape) / slopes)[:, columns]
-        )
+    def _watch_last_layer(self, head: SeenHead, tensors: list[torch.Tensor]) -> None:
+        if head.family == Family.NORMAL:
+            if tensors[1].requires_grad:
+                self.recording.signs.add("deviation has gradient")
+            last_layer.watch_normal(self.layers, head, *tensors)
+        elif head.family == Family.BETA:
+            last_layer.watch_beta(self.layers, head, *tensors)
+        elif tensors[0].numel() < head.parameters.size:
+            last_layer.watch_chances(self.layers, head, *tensors)
+        else:
+            last_layer.watch_logits(self.layers, head, *tensors)
+            if any(_is_softmax_of(above, head) for above in heads_above(tensors[0])):
+                head.second_softmax = True
 
     def _built(self, kind: type, original: Function, made: Any, *given: Any, **named: Any) -> None:
         original(made, *given, **named)
@@ -202,14 +179,17 @@ class Heads:
         if kind is distributions.MultivariateNormal and made.scale_tril.tril(-1).any():
             self.recording.signs.add("correlated")
         self._of.pop(made, None)
-        if (head := self.add(_FAMILIES[kind], tensors, parameters)) is None:
+        head = self.add(_FAMILIES[kind], tensors, parameters)
+        if tensors[0].requires_grad and (head is None or kind is distributions.Bernoulli):
+            self.recording.signs.add("unread distribution")  # Its log π may go unseen.
+        if head is None:
             return
         self._of[made] = head
         if kind is distributions.Categorical:
             above = heads_above(tensors[0])
             if above and same_policy(above[0], head):  # It also sees any other use of the softmax.
                 head.slopes = above[0].slopes
-            else:
+            elif not _is_counted_above(head, above):
                 factor, shape = 1 if are_logs else numbers(tensors[0]), head.parameters.shape
                 self.record_scoring(
                     tensors[0], head, head.slopes, lambda g: (g * factor).reshape(shape)
@@ -220,6 +200,21 @@ class Heads:
         if head is not None and draws.numel() == head.parameters[..., 0].size:
             head.draws = numbers(draws).reshape(head.parameters.shape[:2])
         return draws
+
+    def _rsample(self, original: Function, distribution: Any, *given: Any, **named: Any) -> Any:
+        """One that follows the action's own draw is there to estimate the entropy."""
+        head = self._of.get(distribution)
+        if head is not None and head.draws is not None:
+            draws = original(distribution, *given, **named)
+        else:
+            draws = self._sample(original, distribution, *given, **named)
+        if head is not None and draws.requires_grad:
+            draws.register_hook(self._note_reparameterised)
+        return draws
+
+    def _note_reparameterised(self, _: torch.Tensor) -> None:
+        if self.layers.now():
+            self.recording.signs.add("reparameterised")
 
     def _log_prob(self, original: Function, distribution: Any, value: Any) -> torch.Tensor:
         result = original(distribution, value)
@@ -258,18 +253,28 @@ def same_policy(one: SeenHead, other: SeenHead) -> bool:
     return bool(abs(np.exp(one.parameters) - np.exp(other.parameters)).max() < 1e-5)
 
 
-def _inverse_temperature(outputs: Floats, head: SeenHead) -> float:
-    """The factor that makes a layer's outputs the head's logits, or 0 if none does."""
-    legal = head.parameters > IMPOSSIBLE
-    counts = legal.sum(axis=-1, keepdims=True)
-    given, logits = (
-        legal * (each - (each * legal).sum(axis=-1, keepdims=True) / counts)
-        for each in (outputs, head.parameters)
-    )
-    factor = float(ratio_or_zero(np.vdot(given, logits), np.vdot(given, given)))
-    # One row of two actions would fit any function of the outputs, so it must have no factor.
-    factor = 1.0 if abs(factor - 1) < 1e-3 or (counts - 1).sum() < 4 else factor
-    return factor if abs(factor * given - logits).max() <= 1e-5 * abs(logits).max() + 1e-6 else 0.0
+def _is_counted_above(head: SeenHead, above: list[SeenHead]) -> bool:
+    """Whether it stacks the softmaxes of single steps, which see its gradient and any other.
+
+    If it makes another policy of them, they are none, and what they see is dropped.
+    """
+    parts = [part for part in above if len(part.rows) < len(head.rows)]
+    known = {
+        row: each for part in parts for row, each in zip(part.rows, part.parameters, strict=True)
+    }
+    if not parts or not known.keys() >= set(head.rows):
+        return False
+    if same_policy(replace(head, parameters=np.array([known[row] for row in head.rows])), head):
+        return True
+    for part in parts:
+        part.slopes, part.whole = Gradient(), Gradient()
+    return False
+
+
+def _is_softmax_of(first: SeenHead, second: SeenHead) -> bool:
+    """Whether the second's logits are the first's probabilities."""
+    twice = replace(first, parameters=normalised(np.exp(first.parameters), are_logs=True))
+    return same_policy(twice, second) and not same_policy(first, second)
 
 
 def _spread(gradient: Floats, shape: tuple[int, ...]) -> Floats:

@@ -47,7 +47,8 @@ class LayerCall:
     shape: tuple[int, ...]
     output: int  # which of its node's outputs it is
     length: Callable[[], float] = field(repr=False)
-    result: torch.Tensor = field(repr=False)  # detached
+    result: Floats | None = field(repr=False)  # if the layer is narrow and is being trained
+    has_head: bool = False
 
 
 class Layers:
@@ -108,13 +109,15 @@ class Layers:
         if isinstance(layer, nn.RNNBase | nn.RNNCellBase):
             source = Source(source.rows, source.call, recurrent=True)
         self._source, kept = source, given.detach()
-        call = LayerCall(
-            layer, source, shape, result.output_nr, lambda: _length(kept), result.detach()
-        )
+        outputs = numbers(result) if result.requires_grad and self.is_narrow(layer) else None
+        call = LayerCall(layer, source, shape, result.output_nr, lambda: _length(kept), outputs)
         self.latest.pop(layer, None)
         self.latest[layer] = call
         if result.grad_fn is not None:
             result.grad_fn.metadata["layer"] = call
+            # An edit in place drops a view's own node, and goes on from its base's.
+            if isinstance(layer, nn.Linear) and result._base is not None and result._base.grad_fn:
+                result._base.grad_fn.metadata["layer"] = call
         is_scalar = getattr(layer, "out_features", 0) == 1
         if is_scalar or (not any(self.recording.action_sizes) and self.is_narrow(layer)):
             first = numbers(result).reshape(-1, result.shape[-1])[:, 0]
