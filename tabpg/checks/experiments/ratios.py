@@ -58,19 +58,18 @@ def stale_trials(survey: Survey, sign: float = 1.0) -> list[tuple[Trial, Trial]]
 
 def read_first_ratio(survey: Survey) -> bool:
     """Whether the on-policy ratio lies inside the loss's clip, if it has one."""
-    first, rng = survey.trials[0], np.random.default_rng(5)
+    first = survey.trials[0]
     if survey.options.level != "loss" or "old_logp" not in survey.user.read:
         return True
     counted = survey.rollout.mask & (survey.advantages != 0)
     silent = survey.all_weights()[counted] == 0
     if silent.mean() < 0.1:
         return True
-    spread = [replace(t, log_ratios=rng.uniform(-4, 4, len(t.rewards))) for t in survey.trials]
-    logs, live = np.concatenate([t.log_ratios for t in spread]), survey.all_weights(spread) != 0
-    gains, losses = (counted & (sign * survey.advantages > 0) for sign in (1, -1))
-    low, high = logs[losses & live].min(initial=np.inf), logs[gains & live].max(initial=-np.inf)
-    is_clip = live[gains & (logs < high)].all() and live[losses & (logs > low)].all()
-    if not is_clip or not np.isfinite(low - high) or low < 0 < high:
+    rough = _clip_edges(survey, -4, 4)
+    if not (edges := rough and _clip_edges(survey, min(rough) - 0.5, max(rough) + 0.5)):
+        return True
+    low, high = edges
+    if low < 0 < high:
         return True
     text = f"Before any update its clip silences {silent.mean():.0%} of the steps."
     if 0.15 < high - low < 1:  # The range has a usual width, and lies elsewhere.
@@ -81,6 +80,20 @@ def read_first_ratio(survey: Survey) -> bool:
         survey.fault("wrong-clip-range", f"{text} The ratio must be 1 there, inside the range.")
     survey.show(first, first.advantages, survey.weights(first))
     return False
+
+
+def _clip_edges(survey: Survey, least: float, most: float) -> tuple[float, float] | None:
+    """Of log-ratios in a range, the least at which A < 0 counts and the most at which A > 0 does.
+
+    It is None unless all that lie on the inner side of those count too.
+    """
+    rng, signs = np.random.default_rng(5), np.sign(survey.advantages) * survey.rollout.mask
+    spread = [replace(t, log_ratios=rng.uniform(least, most, len(t.k1))) for t in survey.trials]
+    logs, live = np.concatenate([t.log_ratios for t in spread]), survey.all_weights(spread) != 0
+    gains, losses = signs > 0, signs < 0
+    low, high = logs[losses & live].min(initial=np.inf), logs[gains & live].max(initial=-np.inf)
+    is_clip = live[gains & (logs < high)].all() and live[losses & (logs > low)].all()
+    return (low, high) if is_clip and np.isfinite(low - high) else None
 
 
 def read_ratios(survey: Survey, reading: Reading | None) -> tuple[RatioRule | None, list[Finding]]:
