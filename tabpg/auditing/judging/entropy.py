@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import digamma, polygamma
 
-from tabpg.arrays import Floats
+from tabpg.arrays import Floats, Integers
 from tabpg.auditing.judging.evidence import Evidence
 from tabpg.auditing.judging.scoring import ScoredRows
 from tabpg.auditing.judging.steps import JudgedSteps
@@ -52,7 +52,6 @@ def judge_entropy(
 
 def _read_bonus(evidence: Evidence, rows: ScoredRows, units: Floats) -> Report:
     report, live, bonuses = Report(), rows.live, rows.bonus.mean(axis=1)
-    if_even = Blocks(rows.passes[live]).slopes(bonuses[live], units[live]) * units[live]
     coefficient = float(np.median(bonuses[live] / units[live]))
     is_whole = live & np.isfinite(rows.whole).all(axis=(1, 2))
     # An estimate of the entropy from a draw has a gradient of its own at every parameter.
@@ -63,12 +62,12 @@ def _read_bonus(evidence: Evidence, rows: ScoredRows, units: Floats) -> Report:
     if evidence.family == Family.BETA and is_plain.any():
         coefficient = _from_concentrations(rows[is_plain], units[is_plain], report)
     elif evidence.family == Family.CATEGORICAL and (rows.slopes.any() or is_whole.any()):
-        live = live & (is_whole | rows.slopes.any())
-        from_logits = _from_logits(evidence, rows[live], units[live], report)
+        seen = live if rows.slopes.any() else is_whole
+        from_logits = _from_logits(evidence, rows[seen], units[seen], report)
         coefficient = coefficient or from_logits
     elif evidence.family == Family.NORMAL and not coefficient:
         coefficient = _from_deviations(evidence, rows, units, report)
-    elif not agree(bonuses[live], if_even, 0.01):
+    elif not _is_even(bonuses[live], units[live], rows.passes[live]):
         report.doubts.append(f"Its entropy bonus differs from step to step. {_OTHER_TERM}")
     if report.doubts:
         return report
@@ -78,6 +77,11 @@ def _read_bonus(evidence: Evidence, rows: ScoredRows, units: Floats) -> Report:
         text = f"The entropy's coefficient is {figure(coefficient)}, so the loss drives it down."
         report.fault("flipped-entropy-sign", text)
     return report
+
+
+def _is_even(bonuses: Floats, units: Floats, passes: Integers) -> bool:
+    """Whether each backward pass has one coefficient for all its rows."""
+    return agree(bonuses, Blocks(passes).slopes(bonuses, units) * units, 0.01)
 
 
 def _by_update(rows: ScoredRows, steps: JudgedSteps, step_units: Floats) -> Floats:

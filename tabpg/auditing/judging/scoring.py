@@ -164,6 +164,8 @@ def _head(head: SeenHead, width: int) -> ScoredRows:
 def merge_passes(rows: ScoredRows) -> ScoredRows:
     """A second forward pass over the same steps, as for the entropy, joins the one that scores."""
     unscored, repeats = rows.is_unscored, Counter[tuple[int, ...]]()
+    if not unscored.any():
+        return rows
     keys = np.column_stack([rows.time, rows.backward, rows.version, rows.observation]).tolist()
     firsts: dict[tuple[int, ...], int] = {}
     kept = np.ones(len(keys), bool)

@@ -186,14 +186,21 @@ class Heads:
             return
         self._of[made] = head
         if kind is distributions.Categorical:
-            above = heads_above(tensors[0])
-            if above and same_policy(above[0], head):  # It also sees any other use of the softmax.
-                head.slopes = above[0].slopes
-            elif not _is_counted_above(head, above):
-                factor, shape = 1 if are_logs else numbers(tensors[0]), head.parameters.shape
-                self.record_scoring(
-                    tensors[0], head, head.slopes, lambda g: (g * factor).reshape(shape)
-                )
+            self._watch_slopes(head, tensors[0], are_logs)
+
+    def _watch_slopes(self, head: SeenHead, given: torch.Tensor, are_logs: bool) -> None:
+        """An earlier softmax of the same policy sees this gradient, and that of any other use."""
+        above = heads_above(given)
+        if above and same_policy(above[0], head):
+            head.slopes = above[0].slopes
+            return
+        parts, are_its_policy = _stacked_parts(head, above)
+        if are_its_policy:
+            return
+        for part in parts:  # They are no policy, so what they see is dropped.
+            part.slopes, part.whole = Gradient(), Gradient()
+        factor, shape = 1 if are_logs else numbers(given), head.parameters.shape
+        self.record_scoring(given, head, head.slopes, lambda g: (g * factor).reshape(shape))
 
     def _sample(self, original: Function, distribution: Any, *given: Any, **named: Any) -> Any:
         draws, head = original(distribution, *given, **named), self._of.get(distribution)
@@ -253,22 +260,16 @@ def same_policy(one: SeenHead, other: SeenHead) -> bool:
     return bool(abs(np.exp(one.parameters) - np.exp(other.parameters)).max() < 1e-5)
 
 
-def _is_counted_above(head: SeenHead, above: list[SeenHead]) -> bool:
-    """Whether it stacks the softmaxes of single steps, which see its gradient and any other.
-
-    If it makes another policy of them, they are none, and what they see is dropped.
-    """
+def _stacked_parts(head: SeenHead, above: list[SeenHead]) -> tuple[list[SeenHead], bool]:
+    """The softmaxes of fewer steps that it is stacked from, and whether they are its policy."""
     parts = [part for part in above if len(part.rows) < len(head.rows)]
     known = {
         row: each for part in parts for row, each in zip(part.rows, part.parameters, strict=True)
     }
     if not parts or not known.keys() >= set(head.rows):
-        return False
-    if same_policy(replace(head, parameters=np.array([known[row] for row in head.rows])), head):
-        return True
-    for part in parts:
-        part.slopes, part.whole = Gradient(), Gradient()
-    return False
+        return [], False
+    stacked = replace(head, parameters=np.array([known[row] for row in head.rows]))
+    return parts, same_policy(stacked, head)
 
 
 def _is_softmax_of(first: SeenHead, second: SeenHead) -> bool:

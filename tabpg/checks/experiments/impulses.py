@@ -89,8 +89,8 @@ def explain(
     if not ordered:
         return None
     (trial, wanted, got, _), episode = ordered[0]
-    repadded = actual(replace(trial, junk=trial.junk + _SIZES[0], given=trial.advantages), None)
-    if survey.options.level == "loss" and not agree(repadded, got, survey.tolerance):
+    repadded = replace(trial, junk=trial.junk + _SIZES[0], given=trial.advantages)
+    if survey.options.level == "loss" and not agree(actual(repadded, None), got, survey.tolerance):
         text = "Its weights change with the numbers in the padding. Take means over the mask alone."
         return Finding("depends-on-padding", text)
     step = int((abs(wanted - got) * (trial.calls.episode == episode)).argmax())
