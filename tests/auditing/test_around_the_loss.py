@@ -123,7 +123,7 @@ def test_a_reset_between_long_rollouts_whose_observation_is_dropped(audit_source
     )
 
 
-@pytest.mark.parametrize("episodes", [1, 6])
+@pytest.mark.parametrize("episodes", [1, 6, 40])
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
 def test_a_huber_loss_for_the_critic(episodes, reduction, audit_source):
     critic_loss = f"nn.functional.smooth_l1_loss(V, G, reduction='{reduction}')"
@@ -164,7 +164,7 @@ def test_logits_that_no_layer_gives_are_not_blamed(audit_source):
     changes = [
         ("first = 0", "first, critic, keys = 0, nn.Linear(4, 1), torch.randn(8, 2)"),
         ("# before", "optimiser.add_param_group({'params': critic.parameters()})"),
-        ("policy(states[-1])", "policy[:2](states[-1]) @ keys"),
+        ("policy(states[-1])", "policy[:2](states[-1]) @ keys + 0 * critic(states[-1])"),
         ("policy(torch.stack(states))", "policy[:2](torch.stack(states)) @ keys"),
         ("(-(logp", "(critic(torch.stack(states)).square().sum() - (logp"),
     ]

@@ -243,6 +243,16 @@ def test_a_sampled_entropy_bonus(sign, causes):
     assert tabpg.check_loss(loss, layout="episode", entropy=0.01).causes == causes
 
 
+def test_a_baseline_inside_the_clip_and_a_sampled_bonus_outside():
+    def loss(logits, b):
+        new, advantages = logp(logits, b), b.advantages - 0.5
+        ratio = np.exp(new - b.old_logp)
+        gains = np.minimum(ratio * advantages, ratio.clip(0.8, 1.2) * advantages)
+        return (0.01 * new**2 / 2 - gains).sum()
+
+    assert tabpg.check_loss(loss, layout="episode", entropy=0.01).ok
+
+
 def test_a_numpy_loss_that_narrows_its_logits_is_refused():
     def loss(logits, b):
         return -(logp(logits.astype(np.float32), b) * b.advantages).sum()

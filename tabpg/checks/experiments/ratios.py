@@ -1,8 +1,10 @@
 """How the weights change when the episodes came from another policy."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,9 +25,18 @@ from tabpg.checks.probes.trial import Trial
 # None lies on the edge of a usual clip, and the last few lie beyond any usual dual clip.
 RATIOS = [0.3, 0.5, 0.573, 0.684, 0.773, 0.834, 0.923, 0.974, 1.026, 1.077, 1.166, 1.227, 1.316]
 RATIOS += [1.427, 1.55, 2.2, 3.5, 6.0, 12.0]
+_DWARFING = 1e8
 
 
-def stale_trials(survey: Survey, sign: float = 1.0) -> list[tuple[Trial, Trial]]:
+class _Tabulated(NamedTuple):
+    """A table, how its weights were read, and one of the pairs of trials behind it."""
+
+    table: RatioTable
+    weigh: Formula
+    pair: tuple[Trial, Trial]
+
+
+def stale_trials(survey: Survey, sign: float = 1.0, size: float = 1) -> list[tuple[Trial, Trial]]:
     """Pairs of trials, on-policy and not, in which each sign of the weight meets every ratio."""
     ratios, pairs, rng = list(RATIOS), [], np.random.default_rng(2)
     if survey.options.clip:
@@ -33,7 +44,8 @@ def stale_trials(survey: Survey, sign: float = 1.0) -> list[tuple[Trial, Trial]]
         ratios += [(1 - low) ** share for share in (0.95, 1.05) if 0.01 < low < 1]
         ratios += [(1 + high) ** share for share in (0.95, 1.05) if high > 0.01]
     used = {True: 0, False: 0}
-    for seed, trial in enumerate(survey.trials * 20):
+    trials = survey.trials if size == 1 else [trial.times(size) for trial in survey.trials]
+    for seed, trial in enumerate(trials * 20):
         if min(used.values()) >= len(ratios) and seed >= 2:
             break
         if survey.options.level != "advantages":
@@ -105,22 +117,18 @@ def read_ratios(survey: Survey, reading: Reading | None) -> tuple[RatioRule | No
         and not options.clip
     ):
         return RatioRule(Surrogate.ON_POLICY), []
-    pairs = stale_trials(survey, sign)
-    weigh: Formula = survey.weights
-    if (table := _tabulate(survey, pairs, weigh, sign)) is None:
+    tables = _tables(survey, sign)
+    if (plain := next(tables, None)) is None:
         return None, []
 
     def has_a_name(table: RatioTable) -> bool:
         findings = table.explain(options.surrogates, options.clip)[1]
         return not any(each.name in GENERAL for each in findings)
 
-    # What is added to the advantages, such as a baseline, may lie inside the clip with them.
-    if survey.has_offset and not has_a_name(table):
-        whole = _tabulate(survey, pairs, survey.raw_weights, sign)
-        if whole and has_a_name(whole):
-            weigh, table = survey.raw_weights, whole
+    table, weigh, (fresh, stale) = next(
+        (each for each in chain([plain], tables) if has_a_name(each.table)), plain
+    )
     rule, findings = table.explain(options.surrogates, options.clip)
-    fresh, stale = pairs[0]
 
     def following(rule: RatioRule, trial: Trial) -> Floats:
         weights, own = weigh(fresh), np.exp(trial.log_ratios)
@@ -133,6 +141,33 @@ def read_ratios(survey: Survey, reading: Reading | None) -> tuple[RatioRule | No
     elif rule:
         read_far_ratios(survey, stale, partial(following, rule), weigh)
     return rule, findings
+
+
+def _tables(survey: Survey, sign: float) -> Iterator[_Tabulated]:
+    """A term that adds to the advantages, such as a baseline, may lie on either side of the clip.
+
+    It is subtracted, then left in, and last dwarfed, which suits terms on both sides.
+    """
+    pairs = stale_trials(survey, sign)
+    if not (table := _tabulate(survey, pairs, survey.weights, sign)):
+        return
+    yield _Tabulated(table, survey.weights, pairs[0])
+    if not survey.has_offset:
+        return
+    if table := _tabulate(survey, pairs, survey.raw_weights, sign):
+        yield _Tabulated(table, survey.raw_weights, pairs[0])
+    if _adds_to_advantages(survey):
+        pairs = stale_trials(survey, sign, _DWARFING)
+        if table := _tabulate(survey, pairs, survey.weights, sign):
+            yield _Tabulated(table, survey.weights, pairs[0])
+
+
+def _adds_to_advantages(survey: Survey) -> bool:
+    first = survey.trials[0]
+    if survey.options.level != "loss" or survey.is_imprecise:
+        return False
+    offset = survey.offset(first)
+    return agree(offset - first.head.split(offset)[1], offset, 0.01)
 
 
 def _tabulate(
